@@ -1,0 +1,41 @@
+"""Compile TensorFlow and PyTorch models through IREE, with kernels that a config file tunes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shark.errors import (
+    CompileError,
+    ConfigError,
+    ConfigWarning,
+    DeviceError,
+    InputError,
+    ModelError,
+    SharkError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from shark.runner import SharkRunner
+    from shark.shark_inference import SharkInference
+
+__all__ = [
+    "CompileError",
+    "ConfigError",
+    "ConfigWarning",
+    "DeviceError",
+    "InputError",
+    "ModelError",
+    "SharkError",
+    "SharkInference",
+    "SharkRunner",
+    "VerificationError",
+]
+
+# Loaded on first use, so that `import shark` needs no compiler.
+_HOMES = {"SharkRunner": "shark.runner", "SharkInference": "shark.shark_inference"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shark' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,89 @@
+"""MLIR files in the linalg, StableHLO or torch dialect."""
+
+import tempfile
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+from iree.compiler import ir
+
+from shark.errors import ModelError
+from shark.frontends.mlir_types import tensor_spec
+from shark.iree_utils import Compiler, operations, parse, serialize
+from shark.program import Program
+from shark.runtime.signature import Signature, as_arguments
+from shark.runtime.tensors import Array
+from shark.runtime.tree import Tree
+from shark.runtime.weights import SCOPE
+
+_MIN_WEIGHT_BYTES = 256
+
+
+def read(model: Path, inputs: object, compiler: Compiler) -> Program:
+    module = _parse(model)
+    function = _entry_point(module, model)
+    types = function.attributes["function_type"].value
+    names = tuple(f"input{i}" for i in range(len(types.inputs)))
+    leaf = Tree("tensor")
+    signature = Signature(
+        parameters=names,
+        arguments=Tree("mapping", dict.fromkeys(names, leaf), dict),
+        inputs=tuple(tensor_spec(t, f"An argument in {model}") for t in types.inputs),
+        results=leaf if len(types.results) == 1 else Tree("sequence", dict.fromkeys(range(len(types.results)), leaf), tuple),
+        outputs=tuple(tensor_spec(t, f"A result in {model}") for t in types.results),
+    )
+    if inputs is None:
+        example = [np.zeros(spec.shape, spec.dtype) for spec in signature.inputs]
+    else:
+        example = signature.arrays(signature.tensors(*as_arguments(inputs)))
+    source, weights = _lift_constants(compiler.advance(serialize(module), None, "input"), compiler)
+    return Program(source, weights, signature, example, entry_point=function.attributes["sym_name"].value)
+
+
+def _parse(path: Path) -> ir.Module:
+    try:
+        content = path.read_bytes()
+        if content.startswith(b"ML\xefR"):
+            return parse(content)
+        text = content.decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError, ir.MLIRError) as error:
+        raise ModelError(f"Cannot read {path} as MLIR bytecode or UTF-8 text: {error}") from error
+    try:
+        # Parsing from the file puts its name and lines into the compiler's errors.
+        return parse(text) if content.startswith(b"\xef\xbb\xbf") else ir.Module.parseFile(str(path), ir.Context())
+    except ir.MLIRError as error:
+        raise ModelError(f"{path} is not MLIR that IREE 3.14 can read: {str(error)[:1000]}") from error
+
+
+def _entry_point(module: ir.Module, path: Path) -> ir.Operation:
+    public = {
+        function.attributes["sym_name"].value: function
+        for function in operations(module, "func.func", "util.func")
+        if function.parent == module.operation
+        if "sym_visibility" not in function.attributes or function.attributes["sym_visibility"].value == "public"
+    }
+    if len(public) == 1:
+        return next(iter(public.values()))
+    for name in ("main", "forward"):
+        if name in public:
+            return public[name]
+    raise ModelError(f"{path} has the public functions {list(public)}. It needs just one, or one named `main`.")
+
+
+def _lift_constants(source: bytes, compiler: Compiler) -> tuple[bytes, dict[str, Array]]:
+    """Makes weights of the file's large constants, so that they are packed like any model's."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder) / "weights.irpa"
+        source = compiler.export_constants(source, archive, SCOPE, _MIN_WEIGHT_BYTES)
+        if not archive.exists():
+            return source, {}
+        index = rt.ParameterIndex()
+        index.load_from_file_handle(rt.FileHandle.wrap_memory(archive.read_bytes()), "irpa")
+    weights = {
+        name: np.frombuffer(
+            entry.splat_pattern * (entry.length // len(entry.splat_pattern)) if entry.is_splat else bytes(entry.file_view),
+            np.uint8,
+        )
+        for name, entry in index.items()
+    }
+    return source, weights

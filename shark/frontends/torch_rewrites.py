@@ -1,0 +1,116 @@
+"""Rewrites of an exported graph, for ops that IREE would refuse or compute differently from PyTorch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+
+from shark.frontends.calls import at
+from shark.runtime.signature import IndexCheck
+from shark.runtime.tensors import TensorSpec
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+
+
+def spec_of(node: Any) -> TensorSpec:
+    value = node.meta["val"]
+    return TensorSpec(tuple(value.shape), str(value.dtype).removeprefix("torch."))
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Two matmuls and a softmax, as TensorFlow gives it. IREE's own op gives NaN for a fully masked row."""
+    dtype = query.dtype
+    query, key, value = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, key, value))
+    if enable_gqa:
+        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        visible = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+        scores = torch.where(visible, scores, -math.inf)
+    if attn_mask is not None:
+        is_flag = attn_mask.dtype == torch.bool
+        scores = scores + (torch.where(attn_mask, 0.0, -math.inf) if is_flag else attn_mask)
+    largest = scores.amax(-1, keepdim=True)
+    weights = (scores - torch.where(largest == -math.inf, 0.0, largest)).exp()
+    total = weights.sum(-1, keepdim=True)
+    weights = weights / torch.where(total == 0, 1.0, total)
+    return ((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value).to(dtype)
+
+
+def _repeat_heads(x: Any, heads: int) -> Any:
+    *batch, groups, length, size = x.shape
+    return x.unsqueeze(-3).expand(*batch, groups, heads // groups, length, size).flatten(-4, -3)
+
+
+def decompositions() -> dict[Any, Rule]:
+    """The ops that import without complaint, and then fail or go wrong in IREE."""
+    return {
+        **get_decompositions([aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]),
+        aten.scaled_dot_product_attention.default: _attention,
+        aten.__and__.Tensor: torch.bitwise_and,
+        aten.__or__.Tensor: torch.bitwise_or,
+    }
+
+
+def decomposition_of(name: str) -> tuple[Any, Rule | None]:
+    """PyTorch's own rule for an op that torch-mlir names like `torch.aten.lstm.input`."""
+    _, namespace, op, *overload = name.split(".")
+    target = getattr(getattr(getattr(torch.ops, namespace), op), overload[0] if overload else "default")
+    core = torch.export.default_decompositions()
+    return target, core[target] if target in core else get_decompositions([target]).get(target)
+
+
+# The ops that take (tensor, dim, index, ...), none of which allows a negative index.
+_ALONG_A_DIMENSION = {aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce}
+
+
+def guard_indices(exported: Any) -> list[IndexCheck]:
+    """Clamps every index, which IREE would follow out of bounds, and returns it so that calls can check it."""
+    graph = exported.graph
+    checks, checked = [], []
+    for node in list(graph.nodes):
+        op = getattr(node.target, "overloadpacket", None)
+
+        def guard(index: Any, dim: int, wraps: bool, node: Any = node, op: Any = op) -> Any:
+            size = node.args[0].meta["val"].shape[dim] if node.args[0].meta["val"].dim() else 1
+            low = -size if wraps else 0
+            with graph.inserting_before(node):
+                clamped, returned = (
+                    graph.call_function(aten.clamp.default, (index, low, size - 1)),
+                    graph.call_function(aten.clone.default, (index,)),
+                )
+            clamped.meta, returned.meta = dict(index.meta), dict(index.meta)
+            checks.append(IndexCheck(spec_of(index), low, (size,), f"{op}{at(node.meta['user_line'])}"))
+            checked.append(returned)
+            return clamped
+
+        if op == aten.embedding:
+            node.update_arg(1, guard(node.args[1], 0, wraps=False))
+        elif op in _ALONG_A_DIMENSION:
+            node.update_arg(2, guard(node.args[2], node.args[1], wraps=False))
+        elif op in (aten.index, aten.index_put):
+            indices, dim = [], 0
+            for index in node.args[1]:
+                is_mask = index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8)
+                indices.append(index if index is None or is_mask else guard(index, dim, wraps=True))
+                dim += index.meta["val"].dim() if is_mask else 1
+            node.update_arg(1, indices)
+    output = graph.output_node()
+    output.update_arg(0, (*output.args[0], *checked))
+    exported.graph_signature.output_specs.extend(
+        OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in checked
+    )
+    return checks

@@ -1,0 +1,36 @@
+"""What every frontend returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from shark.runtime.signature import Signature
+from shark.runtime.tensors import Array
+from shark.runtime.weights import SCOPE
+
+
+@dataclass(frozen=True)
+class Program:
+    ir: bytes
+    weights: dict[str, Array]  # These may share the model's memory. Compiling takes the snapshot.
+    signature: Signature
+    example: list[Array]
+    reference: Callable[[list[Array]], list[Array]] | None = None  # runs the model in its framework
+    returns: str = "numpy"  # the kind of tensor that the model gives for NumPy inputs
+    entry_point: str = "main"
+
+
+def load_weight(module: ir.Module, name: str, tensor_type: ir.Type, declare: bool = True) -> ir.Value:
+    """Loads the weight `name`, at the current insertion point. Weights stay out of the IR."""
+    if declare:
+        parameter = f'#flow.parameter.named<"{SCOPE}"::"{name}"> : {tensor_type}'
+        attributes = {
+            "sym_name": ir.StringAttr.get(name),
+            "sym_visibility": ir.StringAttr.get("private"),
+            "type": ir.TypeAttr.get(tensor_type),
+            "initial_value": ir.Attribute.parse(parameter),
+        }
+        ir.Operation.create("util.global", attributes=attributes, ip=ir.InsertionPoint.at_block_begin(module.body))
+    load = {"global": ir.FlatSymbolRefAttr.get(name), "is_immutable": ir.UnitAttr.get()}
+    return ir.Operation.create("util.global.load", results=[tensor_type], attributes=load).result

@@ -1,0 +1,51 @@
+"""The calling side of a runner, which needs neither a framework nor the compiler."""
+
+from pathlib import Path
+from typing import Any
+
+from shark.errors import DeviceError
+from shark.files import PathLike, replacing, write_atomically
+from shark.runtime.devices import Device
+from shark.runtime.dispatches import Dispatches
+from shark.runtime.executable import Executable
+from shark.runtime.session import Session
+from shark.runtime.signature import as_arguments
+from shark.runtime.tensors import Array, framework_of, from_numpy
+
+
+class CompiledModel:
+    def __init__(self, executable: Executable, device: Device | None, returns: str = "numpy") -> None:
+        """`returns` is the kind of tensor that the model gives for NumPy inputs."""
+        self.executable = executable
+        self._signature = executable.signature
+        self._session = device and Session(executable, device)
+        self._returns = returns
+
+    @property
+    def dispatches(self) -> Dispatches:
+        """One row for each kernel: its op, its shape, the settings compiled, and where they came from."""
+        return self.executable.dispatches
+
+    def forward(self, inputs: object) -> Any:
+        """Runs the model on a tuple or a dict of inputs. Returns its output, with NumPy arrays as leaves."""
+        outputs = self._run(self._signature.tensors(*as_arguments(inputs)))
+        return self._signature.results.build(iter(outputs))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the model: the same arguments, structure and kind of tensor."""
+        tensors = self._signature.tensors(args, kwargs)
+        framework = framework_of(tensors[0]) if tensors else None
+        if framework is None or framework == "numpy":
+            framework = self._returns
+        return self._signature.results.build(iter([from_numpy(a, framework) for a in self._run(tensors)]))
+
+    def save_vmfb(self, path: PathLike) -> None:
+        """Writes the binary for IREE's own tools, and beside it the weights, as an .irpa archive."""
+        write_atomically(path, self.executable.binary)
+        with replacing(Path(path).with_suffix(".irpa")) as scratch:
+            self.executable.weights.parameter_index().create_archive_file(str(scratch))
+
+    def _run(self, tensors: list[Any]) -> list[Array]:
+        if self._session is None:
+            raise DeviceError("This runner was built with compile_only=True. Build it without that to run it.")
+        return self._signature.checked_outputs(self._session.run(self._signature.arrays(tensors)))
