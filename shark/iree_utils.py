@@ -121,11 +121,11 @@ def serialize(module: ir.Module) -> bytes:
 
 
 def operations(root: ir.Operation, *names: str) -> Iterator[ir.Operation]:
-    """The ops inside `root` that have one of `names`, in program order."""
+    """`root` and the ops inside it, in program order: all of them, or those with one of `names`."""
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name in names:
+        if not names or op.name in names:
             found.append(op)
         return ir.WalkResult.ADVANCE
 

@@ -1,10 +1,12 @@
 """What every frontend returns."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from shark.iree_utils import operations
 from shark.runtime.signature import Signature
 from shark.runtime.tensors import Array
 from shark.runtime.weights import SCOPE
@@ -34,3 +36,16 @@ def load_weight(module: ir.Module, name: str, tensor_type: ir.Type, declare: boo
         ir.Operation.create("util.global", attributes=attributes, ip=ir.InsertionPoint.at_block_begin(module.body))
     load = {"global": ir.FlatSymbolRefAttr.get(name), "is_immutable": ir.UnitAttr.get()}
     return ir.Operation.create("util.global.load", results=[tensor_type], attributes=load).result
+
+
+def weight_names(module: ir.Module) -> dict[str, str]:
+    """The weight that each read-only global holds."""
+    names = {}
+    for variable in operations(module, "util.global"):
+        attributes = variable.attributes
+        if "initial_value" in attributes and "is_mutable" not in attributes:
+            # The bindings have no class for a named parameter.
+            found = re.match(rf'#\w+\.parameter\.named<"{SCOPE}"::"([^"]+)"', str(attributes["initial_value"]))
+            if found:
+                names[attributes["sym_name"].value] = found[1]
+    return names

@@ -69,6 +69,7 @@ def _import(exported: Any) -> tuple[Any, ir.Module, dict[str, Array], list[Index
         decomposed = exported.run_decompositions(table)
         _keep_user_lines(decomposed.graph)
         _refuse_impure(decomposed)
+        torch_rewrites.round_compared_numbers(decomposed.graph)
         checks = torch_rewrites.guard_indices(decomposed)
         hooks = _WeightHooks()
         importer = FxImporter(context=ir.Context(), hooks=hooks)

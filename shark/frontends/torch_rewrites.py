@@ -73,6 +73,18 @@ def decomposition_of(name: str) -> tuple[Any, Rule | None]:
     return target, core[target] if target in core else get_decompositions([target]).get(target)
 
 
+_COMPARISONS = {op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
+
+
+def round_compared_numbers(graph: Any) -> None:
+    """PyTorch rounds a number to the tensor's type before it compares them, and torch-mlir does not."""
+    for node in graph.nodes:
+        if node.target in _COMPARISONS and isinstance(node.args[1], float):
+            dtype = node.args[0].meta["val"].dtype
+            if dtype.is_floating_point:
+                node.update_arg(1, torch.tensor(node.args[1], dtype=torch.float64).to(dtype).item())
+
+
 # The ops that take (tensor, dim, index, ...), none of which allows a negative index.
 _ALONG_A_DIMENSION = {aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce}
 

@@ -1,0 +1,124 @@
+"""Giving each matmul its entry of a config. No entry is dropped in silence."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from shark.annotate.config import Config, Entry
+from shark.errors import ConfigError, ConfigWarning
+from shark.graph.matmuls import Matmul, MatmulShape
+from shark.targets import Target
+
+
+@dataclass(frozen=True)
+class Choice:
+    number: int  # the entry's place in `options`
+    entry: Entry
+    foreign: bool  # tuned on another architecture
+
+    def error(self, field: str, problem: str) -> ConfigError:
+        return ConfigError(f"Config entry options[{self.number}].{field}: {problem}")
+
+
+def check_device(config: Config, target: Target) -> None:
+    """What can be refused before the model is read."""
+    is_cpu = target.device == "cpu"
+    if config.target.device and (config.target.device == "cpu") != is_cpu:
+        raise ConfigError(
+            f"The config's target.device is {config.target.device!r}, and the device is {target.device!r}. "
+            "Use a config for this kind of device."
+        )
+    for number, entry in enumerate(config.options):
+        choice = Choice(number, entry, foreign=False)
+        if (entry.pipeline == "CPU") != is_cpu:
+            raise choice.error(
+                "pipeline", f"{entry.pipeline} does not run on the device {target.device!r}. Use a config for it."
+            )
+        for field, length in (("work_group_tile_sizes", 4), ("vector_tile_sizes", 3)):
+            if any(size != 1 for size in (getattr(entry, field) or [])[:-length]):
+                raise choice.error(field, f"has more than {length} sizes, so the first must be 1.")
+        if is_cpu and any(size != 1 for size in entry.work_group_sizes or ()):
+            raise choice.error("work_group_sizes", "a CPU work group has one thread. Remove it, and pass `threads`.")
+        if is_cpu and (entry.pipeline_depth or 1) > 1:
+            raise choice.error("pipeline_depth", "the CPU pipeline has no stages. Remove it.")
+        if (entry.match is None) != (config.options[0].match is None):
+            raise choice.error("match", "either every entry has a match, or none has. Add the missing ones.")
+
+
+class Assignment:
+    def __init__(self, config: Config | None, matmuls: Sequence[Matmul], target: Target) -> None:
+        foreign = config is not None and config.target.arch not in (None, target.arch)
+        self._choices = [Choice(number, e, foreign) for number, e in enumerate(config.options if config else [])]
+        self._matmuls = matmuls
+        self._is_positional = any(choice.entry.match is None for choice in self._choices)
+        self._by_shape: dict[MatmulShape, Choice | None] = {}
+        self._used: set[int] = set()
+        if self._is_positional:
+            self._chosen = _line_up(self._choices, matmuls)
+        else:
+            self._chosen = {matmul.serial: choice for matmul in matmuls if (choice := self._matching(matmul.shape))}
+
+    def split_k(self, serial: int) -> int:
+        return self._chosen[serial].entry.split_k if serial in self._chosen else 1
+
+    def settings(self, serial: int) -> object:
+        """Equal for matmuls that may run as one."""
+        return self._chosen[serial].entry.model_dump_json(exclude={"match"}) if serial in self._chosen else None
+
+    def take(self, matmuls: Sequence[Matmul], joint: MatmulShape | None = None) -> list[Choice | None]:
+        """The entries for the matmuls of one kernel. One that gives their `joint` N comes first."""
+        together = self._matching(joint) if joint and not self._is_positional else None
+        if together and not (together.entry.match and together.entry.match.n):
+            together = None
+        choices = [together or self._chosen.get(matmul.serial) for matmul in matmuls]
+        for matmul, choice in zip(matmuls, choices, strict=True):
+            if choice:
+                self._used.add(choice.number)
+                if matmul.shape.k % choice.entry.split_k:
+                    raise choice.error("split_k", f"{choice.entry.split_k} does not divide the K of {matmul.shape}.")
+        return choices
+
+    def finish(self) -> None:
+        """Reports the entries that no kernel took."""
+        unused = [choice for choice in self._choices if choice.number not in self._used]
+        for matmul in self._matmuls:
+            if (choice := self._chosen.get(matmul.serial)) in unused and choice and matmul.shape.dtype != "f32":
+                raise choice.error("match", f"{matmul.shape} runs on IREE's own codegen, which takes no CPU entry. Remove it.")
+        if not unused:
+            return
+        listed = ", ".join(f"options[{choice.number}].match" for choice in unused[:10]) + ", ..." * (len(unused) > 10)
+        advice = f"The model has {_summary(self._matmuls)}. `shark inspect` writes a config for them."
+        if not self._used:
+            raise ConfigError(f"Nothing in the config applies to this model ({listed}). {advice}")
+        warnings.warn(f"Config entries that apply to no op: {listed}. {advice}", ConfigWarning, stacklevel=5)
+
+    def _matching(self, shape: MatmulShape) -> Choice | None:
+        """The entry that says most about the shape."""
+        if shape not in self._by_shape:
+            found = [c for c in self._choices if c.entry.match and c.entry.match.accepts(shape)]
+            best = [choice for choice in found if _precision(choice) == max(map(_precision, found))]
+            for other in best[1:]:
+                if other.entry.model_dump(exclude={"match"}) != best[0].entry.model_dump(exclude={"match"}):
+                    raise other.error("match", f"options[{best[0].number}] also matches {shape}, with other settings. Keep one.")
+                self._used.add(other.number)
+            self._by_shape[shape] = best[0] if best else None
+        return self._by_shape[shape]
+
+
+def _precision(choice: Choice) -> int:
+    return len(choice.entry.match.model_dump(exclude_none=True)) if choice.entry.match else 0
+
+
+def _line_up(choices: Sequence[Choice], matmuls: Sequence[Matmul]) -> dict[int, Choice]:
+    if len(choices) != len(matmuls):
+        raise ConfigError(
+            f"The config has {len(choices)} positional entries, and the model has {len(matmuls)} matmuls: "
+            f"{_summary(matmuls)}. Give one entry for each, or give each entry a `match`."
+        )
+    return {matmul.serial: choice for matmul, choice in zip(matmuls, choices, strict=True)}
+
+
+def _summary(matmuls: Iterable[Matmul]) -> str:
+    counts = Counter(matmul.shape for matmul in matmuls)
+    return ", ".join(f"{count} of {shape}" for shape, count in list(counts.items())[:20]) or "no matmuls"

@@ -1,0 +1,76 @@
+"""The config format, version 1. docs/config.md describes it."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
+
+from shark.graph.matmuls import MatmulShape
+
+VERSION = 1
+MAX_TILE = 1 << 20
+
+Size = Annotated[StrictInt, Field(ge=1)]
+Tile = Annotated[StrictInt, Field(ge=1, le=MAX_TILE)]
+Pipeline = Literal["CPU", "GPU", "GPU_TENSORCORE", "SPIRVCooperativeMatrixVectorize", "SPIRVMatmulPromoteVectorize"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Match(_Section):
+    """A key that is left out matches anything."""
+
+    op: Literal["matmul", "batch_matmul"] | None = None
+    b: Size | None = None
+    m: Size | None = None
+    n: Size | None = None
+    k: Size | None = None
+    dtype: Literal["f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64"] | None = None
+
+    @staticmethod
+    def exactly(shape: MatmulShape) -> "Match":
+        sizes = {"b": shape.b if shape.b > 1 else None, "m": shape.m, "n": shape.n, "k": shape.k}
+        return Match.model_validate({"op": shape.op, **sizes, "dtype": shape.dtype})
+
+    def accepts(self, shape: MatmulShape) -> bool:
+        given = self.model_dump(exclude_none=True, exclude={"op"})
+        # Where `b` is given it says all that `op` could.
+        is_same_op = self.op in (None, shape.op) or self.b is not None
+        return is_same_op and all(getattr(shape, key) == value for key, value in given.items())
+
+
+class Entry(_Section):
+    match: Match | None = None
+    pipeline: Pipeline
+    work_group_tile_sizes: Annotated[list[Tile], Field(min_length=3, max_length=5)] | None = None
+    work_group_sizes: Annotated[list[Tile], Field(min_length=1, max_length=3)] | None = None
+    vector_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=4)] | None = None
+    pipeline_depth: Annotated[StrictInt, Field(ge=0, le=64)] | None = None
+    split_k: Tile = 1
+
+
+class Hardware(_Section):
+    device: Literal["cpu", "cuda", "gpu", "vulkan"] | None = None
+    arch: str | None = None
+
+
+class Config(_Section):
+    version: Literal[1] = 1
+    target: Hardware = Hardware()
+    options: list[Entry]
+
+    def to_json(self) -> str:
+        """One entry to a line, so that files diff well."""
+        entries = [json.dumps(entry.model_dump(exclude_defaults=True)) for entry in self.options]
+        options = "".join(f"\n    {entry}," for entry in entries).removesuffix(",")
+        target = json.dumps(self.target.model_dump(exclude_none=True))
+        return f'{{\n  "version": {self.version},\n  "target": {target},\n  "options": [{options}\n  ]\n}}\n'
+
+
+def keys_at(path: Sequence[Any]) -> list[str]:
+    """The keys that are valid in the object at `path`."""
+    sections: dict[Any, type[_Section]] = {"match": Match, "target": Hardware}
+    return list((sections.get(path[-1], Entry) if path else Config).model_fields)

@@ -1,0 +1,37 @@
+"""Reading from the compiler which kernels a call runs."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from iree.compiler import ir
+
+from shark.iree_utils import location_names, operations, source_line
+from shark.runtime.dispatches import Dispatch, Dispatches
+
+
+def launches(module: ir.Module) -> Iterator[tuple[str, ir.Operation]]:
+    """The kernel's name and the op for each dispatch of a call, at the phase `executable-configurations`."""
+    for function in operations(module, "util.func"):
+        for op in operations(function, "stream.cmd.dispatch"):
+            yield ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1], op
+
+
+def read_dispatches(module: ir.Module, generated: Mapping[str, Dispatch]) -> Dispatches:
+    """`generated` has the rows of shark's own kernels, by the label in their location."""
+    rows = []
+    for name, op in launches(module):
+        label = next((label for label in location_names(op.location) if label in generated), None)
+        rows.append(generated[label] if label and name.startswith("shark_") else iree_row(name, op))
+    return Dispatches(rows)
+
+
+def iree_row(name: str, op: ir.Operation) -> Dispatch:
+    # IREE names a kernel like main_dispatch_3_conv_64x56x56_f32.
+    parts = re.search(r"dispatch_\d+_?(.*?)(?:_((?:\d+|D)(?:x(?:\d+|D))*)(?:[_x]\w+)?)?$", name)
+    line = source_line(op.location)
+    return Dispatch(
+        op=(parts and parts[1]) or "generic",
+        shape=(parts and parts[2]) or "",
+        source="IREE",
+        location=f"{line[0]}:{line[1]}" if line else "",
+    )

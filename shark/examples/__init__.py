@@ -1,0 +1,1 @@
+"""Examples to run with `python -m`."""

@@ -1,0 +1,232 @@
+"""The expression for one result of a linalg op."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg
+
+from shark.graph.expr import (
+    IDENTITIES,
+    Const,
+    Dot,
+    Expr,
+    Gather,
+    Op,
+    Position,
+    Reduce,
+    Tensor,
+    apply,
+    const,
+    load,
+    through_views,
+    walk,
+)
+from shark.graph.index import Index, Var, ravel, strides_of, unravel, weighted_sum
+
+DTYPES = {"f32", "i1", "i8", "i16", "i32", "i64", "index"}
+
+# Integer division is absent because it can trap, and lanes are computed whether they are selected or not.
+ELEMENTWISE_OPS = {
+    *(f"arith.{name}f" for name in ("add", "sub", "mul", "div", "neg", "maximum", "minimum", "cmp")),
+    *(f"arith.{name}i" for name in ("add", "sub", "mul", "and", "or", "xor", "maxs", "mins", "cmp", "trunc")),
+    *(f"arith.{name}" for name in ("select", "extui", "extsi", "sitofp", "uitofp", "fptosi", "index_cast")),
+    *(f"math.{name}" for name in ("exp", "erf", "tanh", "log", "sqrt", "rsqrt", "absf", "floor", "ceil", "fma")),
+}
+
+
+class Unreadable(Exception):
+    """The op is outside what expressions describe, and stays with IREE's own codegen."""
+
+
+def constant_of(attribute: ir.Attribute, dtype: str) -> Const:
+    if dtype not in DTYPES:
+        raise Unreadable
+    return const(attribute.value if dtype == "f32" else int(attribute.value), dtype)
+
+
+def elementwise(op: ir.Operation, operands: Sequence[Expr], dtype: str) -> Expr:
+    if op.name in ("math.powf", "math.fpowi") and isinstance(power := through_views(operands[1]), Const):
+        if power.number not in (1, 2, 3, 4):
+            raise Unreadable
+        product = operands[0]
+        for _ in range(int(power.number) - 1):
+            product = apply("arith.mulf", product, operands[0])
+        return product
+    if op.name not in ELEMENTWISE_OPS or not {dtype, *(operand.dtype for operand in operands)} <= DTYPES:
+        raise Unreadable
+    predicate = op.attributes["predicate"].value if "predicate" in op.attributes else None
+    return Op(dtype, op.name, tuple(operands), predicate)
+
+
+class Loops:
+    """A linalg op's loop nest, seen from one element of one result."""
+
+    def __init__(self, op: ir.Operation, result: int, position: Var, tensor_of: Callable[[ir.Value], Tensor]):
+        attribute = linalg.get_indexing_maps(op) if op.regions and op.regions[0].blocks else None
+        if attribute is None:
+            raise Unreadable
+        self._tensor_of = tensor_of
+        self._operands = list(op.operands)
+        self._block = op.regions[0].blocks[0]
+        self._output = len(self._operands) - len(op.results) + result
+        self._result = result
+        self._maps = [[_axis(expr) for expr in entry.value.results] for entry in attribute]
+        self.sizes: dict[int, int] = {}
+        for operand, axes in zip(self._operands, self._maps, strict=True):
+            shape = operand.type.shape if axes else []
+            if any(size <= 0 for size in shape):
+                raise Unreadable
+            self.sizes |= {axis: size for axis, size in zip(axes, shape, strict=True) if axis is not None}
+        outer = self._maps[self._output]
+        kept = [axis for axis in outer if axis is not None]
+        if len(set(kept)) < len(kept) or math.prod(self.sizes[axis] for axis in kept) != position.size:
+            raise Unreadable
+        self._reduced = [axis for axis in self.sizes if axis not in outer]
+        self._coordinates = dict(zip(kept, unravel(position.index, (self.sizes[a] for a in kept)), strict=True))
+        self._values: dict[ir.Value, Expr] = {}
+
+    def definition(self, serial: int) -> Expr:
+        """`serial` is the number that the op has if it is a matmul."""
+        yielded = self._yielded()
+        if not self._reduced:
+            return self._read(yielded)
+        combiner, term = self._accumulation(yielded)
+        if combiner not in IDENTITIES or str(yielded.type) != "f32":
+            raise Unreadable
+        value: Expr
+        if product := self.product(serial):
+            value = product
+        else:
+            over = self._reduce_over("r")
+            value = Reduce("f32", combiner, over, self._read(term))
+        start = through_views(self._load(self._output))
+        is_identity = isinstance(start, Const) and start.number == IDENTITIES[combiner]
+        return value if is_identity else apply(combiner, value, self._load(self._output))
+
+    def product(self, serial: int, any_type: bool = False) -> Dot | None:
+        """The op as a sum of products of its two inputs, if it is a matmul."""
+        if not self._reduced or len(self._operands) != 3:
+            return None
+        combiner, term = self._accumulation(self._yielded())
+        if combiner not in ("arith.addf", "arith.addi") or isinstance(term, ir.BlockArgument):
+            return None
+        if term.owner.name not in ("arith.mulf", "arith.muli"):
+            return None
+        factors = [_before_widening(factor) if any_type else factor for factor in term.owner.operands]
+        if set(factors) != set(self._block.arguments[:2]):
+            return None
+        over = self._reduce_over(f"k{serial}")
+        return Dot(str(term.type), serial, over, self._load(0), self._load(1))
+
+    def _yielded(self) -> ir.Value:
+        return self._block.operations[len(self._block.operations) - 1].operands[self._result]
+
+    def _accumulation(self, yielded: ir.Value) -> tuple[str, ir.Value]:
+        """The combiner, and the term that it joins to the running result."""
+        running = self._block.arguments[self._output]
+        terms = [] if isinstance(yielded, ir.BlockArgument) else list(yielded.owner.operands)
+        if len(terms) != 2 or terms.count(running) != 1:
+            raise Unreadable
+        return yielded.owner.name, terms[1 - terms.index(running)]
+
+    def _reduce_over(self, name: str) -> Var:
+        sizes = [self.sizes[axis] for axis in self._reduced]
+        over = Var(name, math.prod(sizes))
+        self._coordinates |= dict(zip(self._reduced, unravel(over.index, sizes), strict=True))
+        return over
+
+    def _load(self, operand: int) -> Expr:
+        value = self._operands[operand]
+        if not isinstance(value.type, ir.RankedTensorType):
+            return self._read(value)
+        coordinates = (Index.of(0) if axis is None else self._coordinates[axis] for axis in self._maps[operand])
+        return load(self._tensor_of(value), ravel(coordinates, value.type.shape))
+
+    def _read(self, value: ir.Value) -> Expr:
+        if value not in self._values:
+            if len(self._values) > 200:
+                raise Unreadable
+            self._values[value] = const(0)  # Counts towards that limit while its operands are read.
+            self._values[value] = self._read_new(value)
+            if self._values[value].dtype not in DTYPES:
+                raise Unreadable
+        return self._values[value]
+
+    def _read_new(self, value: ir.Value) -> Expr:
+        if isinstance(value, ir.BlockArgument):
+            is_running_result = value.arg_number >= self._output - self._result and self._reduced
+            if value.owner != self._block or is_running_result:
+                raise Unreadable
+            return self._load(value.arg_number)
+        op = value.owner.operation
+        if op.name == "arith.constant":
+            return constant_of(op.attributes["value"], str(value.type))
+        if op.name == "linalg.index":
+            return Position("index", self._coordinates[op.attributes["dim"].value])
+        if op.name == "tensor.extract":
+            return self._gather(op.operands[0], [self._read(index) for index in op.operands[1:]])
+        # torch-mlir keeps Python's numbers in f64. It narrows them for arithmetic, and compares in f64.
+        if op.name == "arith.truncf" and (number := _number(op.operands[0])) is not None:
+            return constant_of(number, str(value.type))
+        if op.name not in ELEMENTWISE_OPS | {"math.powf", "math.fpowi"}:
+            raise Unreadable
+        read = self._read_narrowed if op.name == "arith.cmpf" else self._read
+        return elementwise(op, [read(operand) for operand in op.operands], str(value.type))
+
+    def _read_narrowed(self, value: ir.Value) -> Expr:
+        """An operand of a comparison in f32, where that changes nothing."""
+        number = _number(value)
+        if number is not None and const(number.value).number == number.value:
+            return const(number.value)
+        return self._read(_before_widening(value))
+
+    def _gather(self, source: ir.Value, coordinates: list[Expr]) -> Expr:
+        shape = source.type.shape
+        if any(size <= 0 for size in shape):
+            raise Unreadable
+        known, from_data, axes = [], [], []
+        for coordinate, size, stride in zip(coordinates, shape, strides_of(shape), strict=True):
+            index = _as_index(coordinate)
+            if index and index.lower >= 0 and index.upper < size:
+                known.append((index, stride))
+            else:
+                from_data.append(coordinate)
+                axes.append((size, stride))
+        tensor, offset = self._tensor_of(source), weighted_sum(known)
+        return Gather(tensor.dtype, tensor, offset, tuple(from_data), tuple(axes)) if axes else load(tensor, offset)
+
+
+def _axis(expr: ir.AffineExpr) -> int | None:
+    """The loop that addresses a dimension, or None where the dimension stays at 0."""
+    if isinstance(expr, ir.AffineDimExpr):
+        return int(expr.position)
+    if isinstance(expr, ir.AffineConstantExpr) and expr.value == 0:
+        return None
+    raise Unreadable
+
+
+def _number(value: ir.Value) -> ir.Attribute | None:
+    is_constant = not isinstance(value, ir.BlockArgument) and value.owner.name == "arith.constant"
+    return value.owner.attributes["value"] if is_constant else None
+
+
+def _before_widening(value: ir.Value) -> ir.Value:
+    is_widened = not isinstance(value, ir.BlockArgument) and value.owner.name.startswith("arith.ext")
+    return value.owner.operands[0] if is_widened else value
+
+
+def _as_index(root: Expr) -> Index | None:
+    """Sums and differences of loop counters, as a flip or a shift has them."""
+    found: dict[Expr, Index] = {}
+    for node in walk(root):
+        if isinstance(node, Position):
+            found[node] = node.value
+        elif isinstance(node, Const) and node.dtype == "index":
+            found[node] = Index.of(int(node.literal))
+        elif isinstance(node, Op) and node.name in ("arith.addi", "arith.subi"):
+            left, right = (found[operand] for operand in node.operands)
+            found[node] = left + right if node.name == "arith.addi" else left - right
+        else:
+            return None
+    return found[root]

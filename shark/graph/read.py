@@ -1,0 +1,133 @@
+"""Reading a module of linalg ops into a graph."""
+
+import contextlib
+import math
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from shark.graph.expr import Expr, Tensor, load, tensors_read
+from shark.graph.index import ravel, unravel
+from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise
+from shark.graph.matmuls import Matmul, shape_of
+from shark.iree_utils import operations, source_line
+from shark.program import weight_names
+
+_RESHAPES = {"tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
+PURE_DIALECTS = ("linalg.", "tensor.", "arith.", "math.", "iree_linalg_ext.")
+
+
+@dataclass
+class Graph:
+    module: ir.Module
+    tensors: list[Tensor] = field(default_factory=list)  # in program order
+    matmuls: list[Matmul] = field(default_factory=list)  # in the order of a positional config
+    # For each tensor that expressions cannot describe, what its op reads.
+    opaque_inputs: dict[Tensor, list[Tensor]] = field(default_factory=dict)
+    outputs: list[Tensor] = field(default_factory=list)  # read by returns, and by other ops with effects
+
+
+def read_graph(module: ir.Module) -> Graph:
+    reader = _Reader(module)
+    for function in operations(module, "util.func", "func.func"):
+        blocks = function.regions[0].blocks
+        # Values that cross between blocks would need an analysis of the control flow.
+        if len(blocks) == 1:
+            for op in blocks[0].operations:
+                reader.read(op.operation)
+    graph = reader.graph
+    graph.matmuls = _in_dependency_order(graph)
+    return graph
+
+
+class _Reader:
+    def __init__(self, module: ir.Module) -> None:
+        self.graph = Graph(module)
+        self._tensors: dict[ir.Value, Tensor] = {}
+        self._weights = weight_names(module)
+
+    def read(self, op: ir.Operation) -> None:
+        results = [result for result in op.results if isinstance(result.type, ir.RankedTensorType)]
+        if op.name in _RESHAPES and all(map(_is_static, (op.operands[0], op.result))):
+            self._tensors[op.result] = self._tensor_of(op.operands[0])
+            return
+        is_pure = op.name.startswith(PURE_DIALECTS)
+        if not (is_pure and results and len(results) == len(op.results)):
+            self.graph.outputs += self._tensors_used(op)
+        for number, result in enumerate(results):
+            tensor = self._tensor_of(result)
+            self.graph.tensors.append(tensor)
+            if is_pure and _is_static(result):
+                with contextlib.suppress(Unreadable):
+                    tensor.definition = self._definition(op, number, tensor)
+            if tensor.definition:
+                tensor.constant = all(source.constant for source in tensors_read(tensor.definition))
+            elif op.name == "util.global.load":
+                tensor.weight = self._weights.get(op.attributes["global"].value)
+                tensor.constant = tensor.weight is not None
+            else:
+                sources = self.graph.opaque_inputs[tensor] = self._tensors_used(op)
+                tensor.constant = is_pure and all(source.constant for source in sources) and _has_fixed_scalars(op)
+
+    def _definition(self, op: ir.Operation, number: int, tensor: Tensor) -> Expr:
+        if op.name.startswith("linalg."):
+            loops = Loops(op, number, tensor.position, self._tensor_of)
+            serial = len(self.graph.matmuls)
+            if dot := loops.product(serial, any_type=True):
+                line = source_line(op.location)
+                location = f"{line[0]}:{line[1]}" if line else ""
+                self.graph.matmuls.append(Matmul(serial, shape_of(dot, tensor.position), location, tensor, op))
+            if tensor.dtype not in DTYPES:
+                raise Unreadable
+            return loops.definition(serial)
+        if tensor.dtype not in DTYPES:
+            raise Unreadable
+        if op.name == "arith.constant":
+            value = op.attributes["value"]
+            if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
+                raise Unreadable
+            return constant_of(value.get_splat_value(), tensor.dtype)
+        if op.name == "tensor.extract_slice" and len(op.operands) == 1 and _is_static(op.operands[0]):
+            offsets, sizes, steps = (list(op.attributes[f"static_{n}"]) for n in ("offsets", "sizes", "strides"))
+            inside = unravel(tensor.position.index, sizes)
+            coordinates = (index * step + offset for index, step, offset in zip(inside, steps, offsets, strict=True))
+            return load(self._tensor_of(op.operands[0]), ravel(coordinates, op.operands[0].type.shape))
+        if not all(map(_is_static, op.operands)):
+            raise Unreadable
+        return elementwise(op, [load(self._tensor_of(x), tensor.position.index) for x in op.operands], tensor.dtype)
+
+    def _tensor_of(self, value: ir.Value) -> Tensor:
+        if value not in self._tensors:
+            size = math.prod(value.type.shape) if _is_static(value) else 0
+            self._tensors[value] = Tensor(size, str(value.type.element_type), value=value)
+        return self._tensors[value]
+
+    def _tensors_used(self, op: ir.Operation) -> list[Tensor]:
+        """The op's operands, and what the ops in its regions take from outside."""
+        operands = (operand for inner in operations(op) for operand in inner.operands)
+        return list(dict.fromkeys(self._tensor_of(x) for x in operands if isinstance(x.type, ir.RankedTensorType)))
+
+
+def _is_static(value: ir.Value) -> bool:
+    """Whether the value is a tensor with a fixed size, and not empty."""
+    return isinstance(value.type, ir.RankedTensorType) and all(size > 0 for size in value.type.shape)
+
+
+def _has_fixed_scalars(op: ir.Operation) -> bool:
+    scalars = (x for x in op.operands if not isinstance(x.type, ir.RankedTensorType))
+    return all(not isinstance(x, ir.BlockArgument) and x.owner.name == "arith.constant" for x in scalars)
+
+
+def _in_dependency_order(graph: Graph) -> list[Matmul]:
+    """Depth first from the outputs, left operands first. Unlike program order, every frontend agrees on it."""
+    matmuls = {matmul.result: matmul for matmul in graph.matmuls}
+    order: dict[Tensor, None] = {}
+    pending = [(tensor, False) for tensor in reversed(graph.outputs)]
+    while pending:
+        tensor, expanded = pending.pop()
+        if expanded:
+            order[tensor] = None
+        elif tensor not in order:
+            sources = tensors_read(tensor.definition) if tensor.definition else graph.opaque_inputs.get(tensor, [])
+            pending += [(tensor, True), *((source, False) for source in reversed(sources))]
+    return [matmuls[tensor] for tensor in order if tensor in matmuls and not tensor.constant]

@@ -1,0 +1,1 @@
+"""Fusion, and the kernels that are generated for each fused form."""

@@ -1,0 +1,1 @@
+"""CPU kernels, written in MLIR's vector dialect for any instruction set."""

@@ -1,0 +1,202 @@
+"""From a graph and a config to the CPU's kernels."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from shark.annotate.assign import Assignment, Choice
+from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, tensors_read
+from shark.graph.index import ceil_div
+from shark.graph.matmuls import Matmul, MatmulShape
+from shark.graph.read import Graph
+from shark.kernels.cpu.attention import MAX_KEYS, attention_kernel, rows_at_once
+from shark.kernels.cpu.matmul import matmul_kernel
+from shark.kernels.cpu.packing import Operand, PackedWeights, Panels, pack_kernel
+from shark.kernels.cpu.rows import row_kernel
+from shark.kernels.cpu.tiles import Problem, Tiles, fitted_tiles, untuned_tiles
+from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
+from shark.kernels.fusion import fuse, split_k
+from shark.kernels.kernel import Kernel
+from shark.runtime.dispatches import Dispatch
+from shark.runtime.tensors import Array
+from shark.targets import CpuTarget
+
+_MAX_SIDE_BY_SIDE = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """What one kernel computes: a row program, attention, or matmuls that share their left operand."""
+
+    values: dict[Tensor, Expr]
+    matmuls: tuple[Matmul, ...]
+
+    @property
+    def joint_shape(self) -> MatmulShape | None:
+        """Of matmuls that lie side by side, taken as one."""
+        if len(self.values) == 1:
+            return None
+        return dataclasses.replace(self.matmuls[0].shape, n=sum(matmul.shape.n for matmul in self.matmuls))
+
+
+@dataclass
+class Plan:
+    steps: list[tuple[Kernel, Dispatch]] = field(default_factory=list)
+    packed: dict[str, PackedWeights] = field(default_factory=dict)
+    # For each shape that a config can address, the settings that its first op got.
+    settings: dict[MatmulShape, Dispatch] = field(default_factory=dict)
+
+
+def find_groups(graph: Graph, assignment: Assignment) -> list[Group]:
+    matmuls = {matmul.serial: matmul for matmul in graph.matmuls}
+
+    def keeps_together(form: Attention) -> bool:
+        # Weights would be read again for every few rows, from further away than keys and values are.
+        dots = (form.scores, form.mix.dot)
+        has_weights = any(tensor.constant for dot in dots for tensor in tensors_read(dot.rhs))
+        is_split = any(assignment.split_k(dot.serial) > 1 for dot in dots)
+        return not has_weights and not is_split and form.mix.dot.over.size <= MAX_KEYS
+
+    order = {tensor: number for number, tensor in enumerate(graph.tensors)}
+    groups: list[dict[Tensor, Expr]] = []
+    open_groups: dict[object, dict[Tensor, Expr]] = {}
+    for output, value in fuse(graph, keeps_together).items():
+        form = form_of(output, value)
+        if isinstance(form, Contraction) and form.rhs.tensor.weight and not form.transposed:
+            shape = matmuls[form.dot.serial].shape
+            key = (form.lhs, form.batch, form.m, shape.b, shape.m, assignment.settings(form.dot.serial))
+            group = open_groups.get(key)
+            # The joint kernel runs where its first matmul did, so all that it reads must exist by then.
+            if group and len(group) < _MAX_SIDE_BY_SIDE:
+                first = order[next(iter(group))]
+                if all(t.constant or order.get(t, -1) < first for t in tensors_read(value)):
+                    group[output] = value
+                    continue
+            groups.append({output: value})
+            open_groups[key] = groups[-1]
+        else:
+            groups.append({output: value})
+    return [Group(values, _matmuls_in(values, matmuls)) for values in groups]
+
+
+def _matmuls_in(values: dict[Tensor, Expr], matmuls: Mapping[int, Matmul]) -> tuple[Matmul, ...]:
+    return tuple(matmuls[serial] for serial in dict.fromkeys(dot.serial for dot in find(Dot, *values.values())))
+
+
+class Planner:
+    def __init__(self, weights: Mapping[str, Array], target: CpuTarget, threads: int) -> None:
+        self.plan = Plan()
+        self._weights, self._target, self._threads = weights, target, threads
+        self._panels: dict[object, Panels] = {}
+
+    def add(self, group: Group, choices: Sequence[Choice | None]) -> None:
+        """`choices` has the config's entry, if any, for each of the group's matmuls."""
+        output, value = next(iter(group.values.items()))
+        form = form_of(output, value)
+        if isinstance(form, RowProgram):
+            self._add_rows(form)
+        elif isinstance(form, Attention):
+            self._add_attention(form, group, choices)
+        else:
+            self._add_matmuls(group, choices)
+
+    def _add_rows(self, form: RowProgram) -> None:
+        kernel = row_kernel(form, self._target)
+        length = next((node.over.size for node in find(Reduce, form.value) if not form.reduces_rows), None)
+        shape = f"{form.output.size}x{length}" if length else f"{form.row.size}x{form.column.size}"
+        self.plan.steps.append((kernel, Dispatch(kernel.name, shape, "untuned")))
+
+    def _add_matmuls(self, group: Group, choices: Sequence[Choice | None]) -> None:
+        choice = choices[0]
+        parts = choice.entry.split_k if choice else 1
+        values, sums = group.values, {}
+        if parts > 1:
+            pairs = [list(split_k(output, value, parts).items()) for output, value in values.items()]
+            values, sums = dict(pair[0] for pair in pairs), dict(pair[1] for pair in pairs)
+        forms = [cast(Contraction, form_of(output, value)) for output, value in values.items()]
+        first = forms[0]
+        problem = Problem(first.batch.size, first.m.size, tuple(f.n.size for f in forms), first.dot.over.size)
+        tiles, notes = self._tiles(choice, problem, first.transposed)
+        panels = self._pack([Operand(f.rhs, f.batch, f.dot.over, f.n) for f in forms], tiles.columns)
+        shape = group.joint_shape or group.matmuls[0].shape
+        row = _row(shape, tiles, group, choices, notes, parts)
+        if len(forms) > 1:
+            row = dataclasses.replace(row, op=f"{len(forms)} matmuls as one")
+        self.plan.settings.setdefault(shape, _row(shape, tiles, group, choices, notes, parts, first.transposed))
+        self.plan.steps.append((matmul_kernel(forms, panels, tiles, self._target), row))
+        for output, value in sums.items():
+            self._add_rows(cast(RowProgram, form_of(output, value)))
+
+    def _add_attention(self, form: Attention, group: Group, choices: Sequence[Choice | None]) -> None:
+        mix, depth, key = form.mix, form.scores.over, form.mix.dot.over
+        first, notes = self._tiles(choices[0], Problem(mix.batch.size, mix.m.size, (key.size,), depth.size))
+        second, more = self._tiles(choices[1], Problem(mix.batch.size, mix.m.size, (mix.n.size,), key.size))
+        # The two contractions share one work group, which spans whole rows.
+        asked = [c and c.entry.work_group_tile_sizes and t for c, t in zip(choices, (first, second), strict=True)]
+        share = next(filter(None, asked), None)
+        batch, m = (share.batch, share.m) if share else self._attention_share(mix, rows_at_once(first, second))
+        first = dataclasses.replace(first, batch=batch, m=m, n=key.size, k=depth.size)
+        second = dataclasses.replace(second, batch=batch, m=m, n=mix.n.size, k=key.size)
+        for tiles, given in zip((first, second), choices, strict=True):
+            sizes = given and given.entry.work_group_tile_sizes
+            if sizes and tuple(sizes[-3:]) != (m, tiles.n, tiles.k):
+                notes.append("fused attention has one M tile and takes N and K whole")
+        notes = [note for note in dict.fromkeys([*notes, *more]) if not note.startswith("tile ")]
+        keys = self._pack([Operand(cast(Load, form.scores.rhs), mix.batch, depth, key)], first.columns)
+        values = self._pack([Operand(mix.rhs, mix.batch, key, mix.n)], second.columns)
+        for matmul, tiles in zip(group.matmuls, (first, second), strict=True):
+            self.plan.settings.setdefault(matmul.shape, _row(matmul.shape, tiles, group, choices, notes))
+        notes.append(f"second vector tile {second.rows}x{second.columns}x{second.unroll}")
+        row = dataclasses.replace(_row(group.matmuls[0].shape, first, group, choices, notes), op="attention")
+        self.plan.steps.append((attention_kernel(form, keys, values, first, second, self._target), row))
+
+    def _attention_share(self, mix: Contraction, rows: int) -> tuple[int, int]:
+        blocks = ceil_div(16 * self._threads if self._threads > 1 else 1, mix.batch.size)
+        return 1, min(mix.m.size, ceil_div(ceil_div(mix.m.size, blocks), rows) * rows)
+
+    def _tiles(self, choice: Choice | None, problem: Problem, transposed: bool = False) -> tuple[Tiles, list[str]]:
+        if choice is None:
+            return untuned_tiles(problem, self._target, self._threads), []
+        return fitted_tiles(choice.entry, problem, self._target, self._threads, transposed=transposed, foreign=choice.foreign)
+
+    def _pack(self, operands: list[Operand], columns: int) -> Panels:
+        key = (*operands, columns)
+        if key not in self._panels:
+            panels = self._panels[key] = Panels.for_operands(operands, columns)
+            if names := [operand.source.tensor.weight for operand in operands if operand.source.tensor.weight]:
+                layout = repr([(o.source.offset, o.batch.size, o.k.size, o.n.size) for o in operands]) + str(columns)
+                panels.tensor.weight = f"{'_'.join(names)}_{hashlib.sha256(layout.encode()).hexdigest()[:12]}"
+                sources = tuple(zip(operands, (self._weights[name] for name in names), strict=True))
+                self.plan.packed[panels.tensor.weight] = PackedWeights(panels, sources)
+            else:
+                shape = f"{panels.batches} x {panels.depth}x{operands[0].n.size}".removeprefix("1 x ")
+                self.plan.steps.append((pack_kernel(operands[0], panels, self._target), Dispatch("pack", shape, "untuned")))
+        return self._panels[key]
+
+
+def _row(
+    shape: MatmulShape,
+    tiles: Tiles,
+    group: Group,
+    choices: Sequence[Choice | None],
+    notes: list[str],
+    parts: int = 1,
+    transposed: bool = False,
+) -> Dispatch:
+    batch = (tiles.batch,) if shape.b * parts > 1 else ()
+    entries = tuple(dict.fromkeys(choice.number for choice in choices if choice))
+    return Dispatch(
+        op=shape.op,
+        shape=shape.dimensions,
+        source="config" if entries else "untuned",
+        entries=entries,
+        matmuls=len(group.matmuls),
+        pipeline="CPU",
+        work_group_tile_sizes=(*batch, *((tiles.n, tiles.m) if transposed else (tiles.m, tiles.n)), tiles.k),
+        vector_tile_sizes=(tiles.rows, tiles.columns, tiles.unroll),
+        split_k=parts,
+        notes=tuple(notes),
+        location=group.matmuls[0].location,
+    )

@@ -1,0 +1,136 @@
+"""How a contraction is cut up on a CPU: the untuned choice, and fitting a config's choice to the registers."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shark.annotate.config import Entry
+from shark.graph.index import ceil_div
+from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
+
+MAX_UNROLL = 16
+_MAX_ROWS = 16
+_FMA_LATENCY = 4  # cycles, with two FMAs and two loads started in each
+_LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
+_MAX_DEPTH = 1536
+_MIN_WORK_GROUP_FMAS = 1 << 19  # about 10 microseconds
+_WORK_GROUPS_PER_THREAD = 16
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One kernel's loops. Matmuls that share their left operand lie side by side along N."""
+
+    batch: int
+    m: int
+    widths: tuple[int, ...]
+    k: int
+
+    def panels(self, columns: int) -> int:
+        return sum(ceil_div(width, columns) for width in self.widths)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    batch: int  # these four are a work group's share
+    m: int
+    n: int
+    k: int
+    rows: int  # these two are the register tile
+    columns: int
+    unroll: int
+
+
+def register_tiles(target: CpuTarget) -> list[tuple[int, int]]:
+    """Every tile whose sums fit in registers, beside one row of the right operand and one broadcast."""
+    return [
+        (rows, vectors * target.lanes)
+        for vectors in range(1, 9)
+        for rows in range(1, _MAX_ROWS + 1)
+        if (rows + 1) * vectors + 1 <= target.registers
+    ]
+
+
+def cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarget) -> float:
+    """An estimate for one step along K of the whole problem."""
+    vectors = columns // target.lanes
+
+    def tile(height: int) -> float:
+        # Loads mostly overlap the arithmetic. What they still cost favours square tiles.
+        return max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY) + (height + vectors) / 50
+
+    last = tile(problem.m % rows) if problem.m % rows else 0
+    return (problem.m // rows * tile(rows) + last) * problem.panels(columns)
+
+
+def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: tuple[int, int] | None = None) -> Tiles:
+    rows, columns = registers or min(register_tiles(target), key=lambda t: cycles_per_step(problem, *t, target))
+    rows = min(rows, problem.m)
+    k = _even_share(problem.k, _MAX_DEPTH, 16)
+    m = _even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
+    panels = problem.panels(columns)
+    work = problem.batch * problem.m * panels * columns * problem.k
+    wanted = max(1, min(threads * _WORK_GROUPS_PER_THREAD if threads > 1 else 1, work // _MIN_WORK_GROUP_FMAS))
+    across = ceil_div(wanted, problem.batch * ceil_div(problem.m, m))
+    if across > panels:
+        m = _even_share(problem.m, max(rows, m * panels // across), rows)
+    n = max(1, panels // across) * columns
+    batch = max(1, problem.batch // wanted)
+    return _within_scratch(Tiles(batch, m, n, k, rows, columns, 2), problem)
+
+
+def fitted_tiles(
+    entry: Entry, problem: Problem, target: CpuTarget, threads: int, *, transposed: bool, foreign: bool
+) -> tuple[Tiles, list[str]]:
+    """The entry's tiles as this CPU can run them, and what had to change.
+
+    `foreign` says that the entry was tuned on another instruction set.
+    """
+    notes = []
+    registers = None
+    vector = _last(entry.vector_tile_sizes, 3)
+    if vector:
+        rows, columns = vector[0], ceil_div(vector[1], target.lanes) * target.lanes
+        if not foreign and (min(rows, problem.m), columns) in register_tiles(target):
+            registers = (rows, columns)
+    tiles = untuned_tiles(problem, target, threads, registers)
+    if len(vector) == 3:
+        tiles = dataclasses.replace(tiles, unroll=min(vector[2], MAX_UNROLL))
+    if vector != (tiles.rows, tiles.columns, tiles.unroll)[: len(vector)]:
+        notes.append(f"vector tile {_spelt(vector)} refitted to {target.arch}")
+    if entry.work_group_tile_sizes:
+        asked = batch, m, n, k = (1, *entry.work_group_tile_sizes)[-4:]
+        if transposed:
+            asked = batch, m, n, k = batch, n, m, k
+            notes.append("computed transposed, so M and N are exchanged")
+        if foreign:
+            m = ceil_div(m, tiles.rows) * tiles.rows
+        n = min(ceil_div(n, tiles.columns), problem.panels(tiles.columns)) * tiles.columns
+        tiles = dataclasses.replace(tiles, batch=min(batch, problem.batch), m=min(m, problem.m), n=n, k=min(k, problem.k))
+        tiles = _within_scratch(tiles, problem)
+        if asked != (tiles.batch, tiles.m, tiles.n, tiles.k):
+            notes.append(f"tile {_spelt(entry.work_group_tile_sizes)} fitted to the op and the vector tile")
+    return tiles, notes
+
+
+def _within_scratch(tiles: Tiles, problem: Problem) -> Tiles:
+    """Sums that wait for the next block of K are kept in the worker's scratch memory."""
+    capacity = WORKER_SCRATCH_BYTES // 8
+    if tiles.k >= problem.k or tiles.m * tiles.n <= capacity:
+        return tiles
+    m = min(tiles.m, math.isqrt(capacity) // tiles.rows * tiles.rows)
+    return dataclasses.replace(tiles, m=m, n=min(tiles.n, capacity // m // tiles.columns * tiles.columns))
+
+
+def _even_share(extent: int, limit: int, multiple: int) -> int:
+    """A block size near `limit` that leaves no small last block."""
+    return min(extent, ceil_div(ceil_div(extent, ceil_div(extent, limit)), multiple) * multiple)
+
+
+def _last(sizes: Sequence[int] | None, count: int) -> tuple[int, ...]:
+    return tuple(sizes or ())[-count:]
+
+
+def _spelt(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))

@@ -1,0 +1,175 @@
+"""The forms that a fused kernel can take, and how an expression is recognised as one.
+
+Each form restates the expression for an element of `output` over that form's own loops.
+"""
+
+import math
+from dataclasses import dataclass
+
+from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, indices_in, replace, substitute, walk
+from shark.graph.index import Digit, Index, Var
+from shark.graph.matmuls import MATMUL_ROLES, split_position
+
+
+@dataclass(frozen=True)
+class RowProgram:
+    """Elementwise ops and reductions. `value` goes to `row * column.size + column`."""
+
+    output: Tensor
+    row: Var
+    column: Var
+    value: Expr
+
+    @property
+    def reduces_rows(self) -> bool:
+        """Whether reductions run along the row and are shared by it, as in a softmax or a norm."""
+        return any(node.over is self.column for node in find(Reduce, self.value))
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A matmul, `dot`, inside an elementwise epilogue, `value`. Vectors run along n."""
+
+    output: Tensor
+    batch: Var
+    m: Var
+    n: Var
+    dot: Dot
+    value: Expr
+    destination: Index
+    transposed: bool  # computed as the transpose of the model's matmul
+
+    @property
+    def lhs(self) -> Load:
+        assert isinstance(self.dot.lhs, Load)
+        return self.dot.lhs
+
+    @property
+    def rhs(self) -> Load:
+        assert isinstance(self.dot.rhs, Load)
+        return self.dot.rhs
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Contraction, row program, contraction. `mix.dot.lhs` is the row program over `scores`."""
+
+    scores: Dot
+    mix: Contraction
+
+    @property
+    def output(self) -> Tensor:
+        return self.mix.output
+
+
+Form = RowProgram | Contraction | Attention
+
+
+def form_of(output: Tensor, value: Expr) -> Form | None:
+    dots: list[Dot] = find(Dot, value)
+    if not dots:
+        return _row_program(output, value)
+    if len(dots) == 1:
+        is_plain = all(isinstance(side, Load) for side in dots[0].operands) and not find(Reduce, value)
+        return _contraction(output, value, dots[0]) if is_plain else None
+    return _attention(output, value, dots[-1])
+
+
+def _row_program(output: Tensor, value: Expr) -> RowProgram | None:
+    def with_width(column: Var) -> RowProgram:
+        row = Var("row", output.size // column.size)
+        in_rows = substitute(value, {output.position: row.index * column.size + column.index})
+        return RowProgram(output, row, column, in_rows)
+
+    reductions: list[Reduce] = find(Reduce, value)
+    if len({node.over for node in reductions}) > 1:
+        return None
+    if reductions:
+        over = reductions[0].over
+        if output.size % over.size == 0:
+            trial = with_width(Var("column", over.size))
+            shared = {trial.column not in node.variables for node in find(Reduce, trial.value)}
+            if len(shared) > 1:
+                return None
+            if shared == {True}:
+                return RowProgram(output, trial.row, over, substitute(trial.value, {trial.column: over.index}))
+        strides = [index.stride(over) for index in indices_in(value)]
+        if 1 in strides or output.size == 1:
+            return with_width(Var("column", 1))
+    # The longest run of elements over which every access keeps one stride.
+    width = output.size
+    for index in indices_in(value):
+        for atom, _ in index.terms:
+            if isinstance(atom, Digit) and atom.base is output.position.index:
+                width = math.gcd(width, atom.divisor if atom.divisor > 1 else atom.size)
+    return with_width(Var("column", width))
+
+
+def _contraction(output: Tensor, value: Expr, dot: Dot) -> Contraction | None:
+    straight = _oriented(output, value, dot, transposed=False)
+    if straight is None:
+        return None
+    fixed = [side.tensor.constant for side in (straight.lhs, straight.rhs)]
+    # Weights belong on the right, where they are packed once. Otherwise the stores should be contiguous.
+    transpose = fixed[0] if fixed[0] != fixed[1] else _is_stored_by_columns(straight)
+    return _oriented(output, value, dot, transposed=True) if transpose else straight
+
+
+def _is_stored_by_columns(form: Contraction) -> bool:
+    def position(m: int, n: int) -> int:
+        return int(form.destination.evaluate({form.batch: 0, form.m: m, form.n: n}))
+
+    return form.m.size > 1 and position(1, 0) == 1 and (form.n.size == 1 or position(0, 1) != 1)
+
+
+def _oriented(output: Tensor, value: Expr, dot: Dot, transposed: bool) -> Contraction | None:
+    sides = dot.operands[::-1] if transposed else dot.operands
+    split = split_position(output.position, sides, MATMUL_ROLES)
+    if split is None:
+        return None
+    variables, destination = split
+    k = Var("k", dot.over.size)
+    renamed = Dot(dot.dtype, dot.serial, k, *(substitute(side, {dot.over: k.index}) for side in sides))
+    in_loops = {output.position: destination}
+    product = substitute(renamed, in_loops)
+    assert isinstance(product, Dot)
+    epilogue = substitute(replace(value, {dot: renamed}), in_loops)
+    return Contraction(output, *(variables[name] for name in "bmn"), product, epilogue, destination, transposed)
+
+
+def _attention(output: Tensor, value: Expr, dot: Dot) -> Attention | None:
+    transposed = isinstance(dot.lhs, Load)
+    weights, values = dot.operands[::-1] if transposed else dot.operands
+    reductions: list[Reduce] = find(Reduce, weights)
+    outside = walk(value, opaque=lambda node: node is dot)
+    if (
+        not isinstance(values, Load)
+        or any(isinstance(node, Reduce | Dot) and node is not dot for node in outside)
+        or any(node.over.size != dot.over.size or dot.over in node.variables for node in reductions)
+    ):
+        return None
+    # Sharing the reductions' variable makes the scores one expression in every pass over the row.
+    key = Var("r", dot.over.size)
+    inner: list[Dot] = find(Dot, substitute(weights, {dot.over: key.index}))
+    if len(inner) != 1 or not all(isinstance(side, Load) for side in inner[0].operands):
+        return None
+    queries, keys = sorted(inner[0].operands, key=lambda side: key in side.variables)
+    if key in queries.variables:
+        return None
+    roles: dict[tuple[bool, ...], str] = {
+        (row, by_keys, by_values): ("b" if by_keys or by_values else "m") if row else ("n" if by_values else "m")
+        for row in (True, False)
+        for by_keys in (True, False)
+        for by_values in (True, False)
+    }
+    split = split_position(output.position, (weights, keys, values), roles)
+    if split is None:
+        return None
+    variables, destination = split
+    ordered = Dot(inner[0].dtype, inner[0].serial, inner[0].over, queries, keys)
+    weights = replace(substitute(weights, {dot.over: key.index}), {inner[0]: ordered})
+    renamed = Dot(dot.dtype, dot.serial, key, weights, substitute(values, {dot.over: key.index}))
+    epilogue = substitute(replace(value, {dot: renamed}), {output.position: destination})
+    scores, product = find(Dot, epilogue)
+    mix = Contraction(output, *(variables[name] for name in "bmn"), product, epilogue, destination, transposed)
+    return Attention(scores, mix)

@@ -1,0 +1,96 @@
+"""Putting generated kernels into a module, in place of the ops that they compute."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from shark.graph.expr import Tensor
+from shark.graph.read import PURE_DIALECTS
+from shark.iree_utils import operations
+from shark.kernels.kernel import Kernel
+from shark.program import load_weight
+
+
+def splice(module: ir.Module, kernels: Sequence[tuple[Kernel, str]]) -> None:
+    """Each kernel comes after those whose outputs it reads, and has a label that its dispatch will carry."""
+    with module.context, ir.Location.unknown():
+        symbols = _add_executables(module, [kernel for kernel, _ in kernels])
+        anchors = _anchors([kernel for kernel, _ in kernels])
+        values: dict[Tensor, ir.Value] = {}
+        declared: set[str] = set()
+        for (kernel, label), symbol, anchor in zip(kernels, symbols, anchors, strict=True):
+            with ir.InsertionPoint(anchor), ir.Location.name(label, anchor.location):
+                for tensor in kernel.inputs:
+                    if tensor.value is None and tensor.weight:
+                        values[tensor] = load_weight(module, tensor.weight, _type_of(tensor), tensor.weight not in declared)
+                        declared.add(tensor.weight)
+                operands = [values.get(tensor) or tensor.value for tensor in kernel.inputs]
+                for operand in operands:
+                    _move_before(operand, anchor)
+                results = _dispatch(symbol, operands, [_type_of(tensor) for tensor in kernel.outputs])
+            for tensor, result in zip(kernel.outputs, results, strict=True):
+                values[tensor] = result
+                if tensor.value is not None:
+                    tensor.value.replace_all_uses_with(result)
+    erase_unused(module)
+
+
+def _add_executables(module: ir.Module, kernels: Sequence[Kernel]) -> list[str]:
+    """Equal kernels, as the layers of a model have, are compiled once."""
+    symbols: dict[str, str] = {}
+    for kernel in kernels:
+        if (key := kernel.executable("key")) not in symbols:
+            symbols[key] = f"shark_{kernel.name}_{len(symbols)}"
+            parsed = ir.Module.parse(kernel.executable(symbols[key]))
+            module.body.append(parsed.body.operations[0])
+    return [symbols[kernel.executable("key")] for kernel in kernels]
+
+
+def _anchors(kernels: Sequence[Kernel]) -> list[ir.Operation]:
+    """The op before which each kernel goes: the first that it replaces, or the first that needs it."""
+    needed_by: dict[Tensor, ir.Operation] = {}
+    anchors = []
+    for kernel in reversed(kernels):
+        first = kernel.outputs[0]
+        anchors.append(needed_by[first] if first.value is None else first.value.owner.operation)
+        needed_by |= dict.fromkeys(kernel.inputs, anchors[-1])
+    return anchors[::-1]
+
+
+def _type_of(tensor: Tensor) -> ir.Type:
+    return ir.Type.parse(f"tensor<{tensor.size}x{tensor.dtype}>") if tensor.value is None else tensor.value.type
+
+
+def _dispatch(symbol: str, operands: list[ir.Value], results: list[ir.Type]) -> list[ir.Value]:
+    attributes = {
+        "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
+    }
+    return list(ir.Operation.create("flow.dispatch", results, operands, attributes).results)
+
+
+def _move_before(value: ir.Value, anchor: ir.Operation) -> None:
+    """Brings a constant forward, for a matmul that now runs together with an earlier one."""
+    if isinstance(value, ir.BlockArgument):
+        return
+    op = value.owner.operation
+    if op.block == anchor.block and anchor.is_before_in_block(op):
+        for inner in operations(op):
+            for operand in inner.operands:
+                _move_before(operand, anchor)
+        op.move_before(anchor)
+
+
+def erase_unused(module: ir.Module) -> None:
+    """IREE would keep the replaced ops that hold assertions, and would load the weights that nothing reads."""
+    for function in operations(module, "util.func", "func.func"):
+        for block in function.regions[0].blocks:
+            for op in reversed([op.operation for op in block.operations]):
+                is_pure = op.name.startswith(PURE_DIALECTS) or op.name == "util.global.load"
+                if is_pure and len(op.results) and not any(next(iter(r.uses), None) for r in op.results):
+                    op.erase()
+    accesses = operations(module, "util.global.load", "util.global.store", "util.global.address")
+    used = {op.attributes["global"].value for op in accesses}
+    for variable in operations(module, "util.global"):
+        if variable.attributes["sym_name"].value not in used:
+            variable.erase()
