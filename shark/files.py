@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 from shark.errors import SharkError
 
 PathLike = str | os.PathLike[str]
 
 
 def cache_dir() -> Path:
+    import platformdirs  # Running a saved model must not need it.
+
     return Path(os.environ.get("SHARK_CACHE_DIR") or platformdirs.user_cache_dir("shark")).expanduser()
 
 

@@ -18,7 +18,7 @@ from iree.compiler.tools.binaries import find_tool
 
 from shark.errors import CompileError
 from shark.files import PathLike, cache_dir, write_atomically
-from shark.targets import Target
+from shark.targets import GpuTarget, Target
 
 TIMEOUT_S = 600.0
 
@@ -32,6 +32,8 @@ _COMMON_FLAGS = (
 
 
 def target_flags(target: Target) -> list[str]:
+    if isinstance(target, GpuTarget):
+        return [f"--iree-hal-target-device={target.device}", f"--iree-{target.device}-target={target.arch}"]
     return [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -46,10 +48,13 @@ class Compiler:
     target: Target
     repro_dir: PathLike | None = None
     timeout_s: float = TIMEOUT_S
+    cuda_graphs: bool = False
 
     def advance(self, source: bytes, start: str | None, stop: str) -> bytes:
         """Takes IR from IREE's phase `start` (None for a frontend's IR) to the phase `stop`."""
-        return self._compile(source, start, [f"--compile-to={stop}", "--emit-mlir-bytecode"])
+        # Later phases nest constants in attributes whose bytecode loses the data, so they travel as text.
+        form = "--emit-mlir-bytecode" if stop == "input" else "--mlir-print-debuginfo"
+        return self._compile(source, start, [f"--compile-to={stop}", form])
 
     def finish(self, source: bytes, start: str | None) -> bytes:
         """Compiles the rest of the way, to a binary."""
@@ -57,12 +62,14 @@ class Compiler:
 
     def export_constants(self, source: bytes, archive: Path, scope: str, minimum_bytes: int) -> bytes:
         """Moves the large constants of linalg IR into a parameter archive."""
-        options = f'parameter-export-path="{scope}={archive}" parameter-export-minimum-size={minimum_bytes}'
+        options = f'path="{scope}={archive}" minimum-size={minimum_bytes}'
         passes = f"builtin.module(iree-flow-outline-constants,iree-io-export-parameters{{{options}}})"
         return self._run("iree-opt", source, [f"--pass-pipeline={passes}", "--emit-bytecode"])
 
     def _compile(self, source: bytes, start: str | None, flags: list[str]) -> bytes:
         resume = [f"--compile-from={start}"] if start else []
+        if self.cuda_graphs:  # A CUDA graph cannot have its buffers bound late.
+            flags = [*flags, "--iree-hal-indirect-command-buffers=false"]
         return self._run("iree-compile", source, [*target_flags(self.target), *_COMMON_FLAGS, *resume, *flags])
 
     def _run(self, tool: str, source: bytes, flags: list[str]) -> bytes:

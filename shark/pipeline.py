@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 
 from shark.annotate.assign import Assignment
-from shark.annotate.config import Config, Entry, Hardware, Match
+from shark.annotate.config import Config
 from shark.annotate.readback import read_dispatches
 from shark.graph.matmuls import MatmulShape
 from shark.graph.read import read_graph
 from shark.iree_utils import Compiler, parse, serialize
-from shark.kernels.cpu.plan import Planner, find_groups
-from shark.kernels.splice import splice
+from shark.kernels.cpu.plan import plan_cpu
+from shark.kernels.gpu.plan import GpuPlan, attach, plan_gpu, read_back
+from shark.kernels.plan import Plan
 from shark.program import Program, weight_names
-from shark.runtime.dispatches import Dispatch
+from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
-from shark.runtime.tensors import Array
-from shark.runtime.weights import Derived, Weights
-from shark.targets import Target
+from shark.runtime.weights import Weights
+from shark.targets import CpuTarget, Target
 
 
 @dataclass(frozen=True)
@@ -23,27 +23,9 @@ class Planned:
     """Linalg IR with the config applied and the generated kernels in place."""
 
     ir: bytes
-    weights: dict[str, Array | Derived]
-    rows: dict[str, Dispatch]  # by the label that each kernel's dispatch carries
+    plan: Plan
+    weights: list[str]  # those that the IR reads
     matmuls: list[MatmulShape]  # in the order of a positional config
-    settings: dict[MatmulShape, Dispatch]
-
-    def config(self, target: Target) -> Config:
-        """The current choices, as a config to edit."""
-        entries = [
-            Entry.model_validate(
-                {
-                    "match": Match.exactly(shape),
-                    "pipeline": row.pipeline,
-                    "work_group_tile_sizes": row.work_group_tile_sizes,
-                    "vector_tile_sizes": row.vector_tile_sizes,
-                    "split_k": row.split_k,
-                }
-            )
-            for shape, row in self.settings.items()
-        ]
-        hardware = Hardware.model_validate({"device": target.device, "arch": target.arch})
-        return Config(target=hardware, options=entries)
 
 
 def lower(program: Program, compiler: Compiler) -> bytes:
@@ -51,29 +33,33 @@ def lower(program: Program, compiler: Compiler) -> bytes:
     return compiler.advance(program.ir, None, "input")
 
 
-def plan(linalg: bytes, weights: dict[str, Array], config: Config | None, target: Target, threads: int) -> Planned:
+def plan(linalg: bytes, config: Config | None, target: Target, threads: int) -> Planned:
     module = parse(linalg)
     graph = read_graph(module)
     assignment = Assignment(config, graph.matmuls, target)
-    planner = Planner(weights, target, threads)
-    for group in find_groups(graph, assignment):
-        planner.add(group, assignment.take(group.matmuls, group.joint_shape))
+    if isinstance(target, CpuTarget):
+        decided = plan_cpu(graph, assignment, target, threads)
+    else:
+        decided = plan_gpu(graph, assignment, target)
     assignment.finish()
-    steps = {f"shark.{number}": step for number, step in enumerate(planner.plan.steps)}
-    splice(module, [(kernel, label) for label, (kernel, _) in steps.items()])
-    available: dict[str, Array | Derived] = {**weights, **planner.plan.packed}
-    return Planned(
-        serialize(module),
-        {name: available[name] for name in reversed(weight_names(module).values()) if name in available},
-        {label: row for label, (_, row) in steps.items()},
-        [matmul.shape for matmul in graph.matmuls],
-        planner.plan.settings,
-    )
+    weights = list(reversed(weight_names(module).values()))
+    return Planned(serialize(module), decided, weights, [matmul.shape for matmul in graph.matmuls])
+
+
+def generate_code(planned: Planned, compiler: Compiler) -> tuple[bytes, Dispatches]:
+    """The binary, and the kernels in it as the compiler reports them."""
+    source, phase, decided = planned.ir, "input", planned.plan
+    if isinstance(decided, GpuPlan):
+        module = parse(compiler.advance(source, phase, "dispatch-creation"))
+        attached = attach(module, decided)
+        source, phase = module.operation.get_asm(binary=True, enable_debug_info=True), "dispatch-creation"
+    source = compiler.advance(source, phase, "executable-configurations")
+    module = parse(source)
+    rows = read_back(module, decided, attached) if isinstance(decided, GpuPlan) else decided.rows
+    return compiler.finish(source, "executable-configurations"), read_dispatches(module, rows)
 
 
 def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:
-    configured = compiler.advance(planned.ir, "input", "executable-configurations")
-    dispatches = read_dispatches(parse(configured), planned.rows)
-    binary = compiler.finish(configured, "executable-configurations")
-    weights = Weights.snapshot(planned.weights)
+    binary, dispatches = generate_code(planned, compiler)
+    weights = Weights.snapshot(planned.weights, planned.plan.packings, program.weights)
     return Executable(binary, program.entry_point, weights, program.signature, compiler.target, dispatches)

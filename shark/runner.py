@@ -9,7 +9,7 @@ from shark.frontends import read_model
 from shark.iree_utils import Compiler, parse
 from shark.runtime.compiled_model import CompiledModel
 from shark.runtime.devices import Device
-from shark.verify import relative_error, verify_outputs
+from shark.verify import NARROWED, relative_error, verify_outputs
 
 
 def prepare(
@@ -65,14 +65,15 @@ class SharkRunner(CompiledModel):
         where, compiler, config = prepare(device, model_config_path, threads, target, repro_dir, compile_only)
         program = read_model(model, inputs, compiler)
         linalg = pipeline.lower(program, compiler)
-        planned = pipeline.plan(linalg, program.weights, config, compiler.target, where.threads)
+        planned = pipeline.plan(linalg, config, compiler.target, where.threads)
         super().__init__(pipeline.build(planned, program, compiler), None if compile_only else where, program.returns)
         self._ir = planned.ir
         self.relative_error: float | None = None
         if verify and program.reference and not compile_only:
+            narrows = any(row.narrowed for row in self.dispatches)
             actual = self._run(program.example)
             expected = program.reference(program.example)
-            verify_outputs(program.signature.output_names, actual, expected)
+            verify_outputs(program.signature.output_names, actual, expected, NARROWED if narrows else 0)
             self.relative_error = max(map(relative_error, actual, expected))
 
     @property

@@ -1,14 +1,8 @@
-"""Tables that read well in a terminal and in a notebook."""
+"""Tables that read well in a terminal and in a notebook, on a machine that has only the runtime too."""
 
 import html
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import rich.box
-import rich.console
-import rich.table
-from rich.text import Text
 
 
 @dataclass(frozen=True)
@@ -20,17 +14,10 @@ class Table:
         used = [column for column in range(len(self.headings)) if any(row[column] for row in self.rows)]
         return Table([self.headings[c] for c in used], [[row[c] for c in used] for row in self.rows])
 
-    def __rich__(self) -> rich.table.Table:
-        table = rich.table.Table(*self.headings, box=rich.box.SIMPLE_HEAD, show_edge=False, padding=0)
-        for row in self.rows:
-            table.add_row(*(Text(cell + " ") for cell in row))
-        return table
-
     def __repr__(self) -> str:
-        text = io.StringIO()
-        console = rich.console.Console(file=text, width=1000, color_system=None, force_jupyter=False)
-        console.print(self)
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+        widths = [max(map(len, column)) for column in zip(self.headings, *self.rows, strict=True)]
+        lines = [self.headings, ["-" * width for width in widths], *self.rows]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:

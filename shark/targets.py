@@ -1,5 +1,6 @@
 """The hardware that shark builds for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -17,7 +18,19 @@ class CpuTarget:
     device: str = "cpu"
 
 
-Target = CpuTarget
+@dataclass(frozen=True)
+class GpuTarget:
+    device: str  # "cuda" or "vulkan"
+    arch: str
+    subgroup_size: int  # threads in a warp
+    shared_memory: int  # bytes for one work group
+    matrix_types: tuple[str, ...] = ()  # operand types of the tensor cores or cooperative matrices
+    max_threads: int = 1024
+    vendor: int | None = None  # the PCI id of the only maker whose Vulkan devices run this target
+    host_subgroup_size: int | None = None  # the default size that such a device must report
+
+
+Target = CpuTarget | GpuTarget
 
 # The scratch memory of each CPU worker. Its stack is too small for blocks of a matrix.
 WORKER_SCRATCH_BYTES = 1 << 20
@@ -35,3 +48,37 @@ CPU_TARGETS = {
         CpuTarget("neon", 4, 32, "aarch64", "generic", ("ASIMD",), multiplies_by_lane=True),
     )
 }
+
+_KB = 1024
+_NVIDIA, _AMD = 0x10DE, 0x1002
+
+# IREE refuses sm_90 and sm_100. Those GPUs run PTX for sm_80, which their driver compiles at load.
+CUDA_TARGETS = {
+    target.arch: target
+    for target in (
+        GpuTarget("cuda", "sm_70", 32, 96 * _KB),
+        GpuTarget("cuda", "sm_75", 32, 64 * _KB),
+        GpuTarget("cuda", "sm_80", 32, 163 * _KB, ("f16", "bf16")),
+        GpuTarget("cuda", "sm_86", 32, 99 * _KB, ("f16", "bf16")),
+        GpuTarget("cuda", "sm_89", 32, 99 * _KB, ("f16", "bf16")),
+        GpuTarget("cuda", "sm_120", 32, 99 * _KB, ("f16", "bf16")),
+        GpuTarget("cuda", "sm_121", 32, 99 * _KB, ("f16", "bf16")),
+    )
+}
+
+# Best first. Reductions assume the target's subgroup size, and are wrong with any other.
+VULKAN_TARGETS = {
+    target.arch: target
+    for target in (
+        GpuTarget("vulkan", "ampere", 32, 48 * _KB, ("f16",), vendor=_NVIDIA, host_subgroup_size=32),
+        GpuTarget("vulkan", "rdna3", 32, 32 * _KB, ("f16",), vendor=_AMD, host_subgroup_size=64),
+        GpuTarget("vulkan", "rdna2", 32, 32 * _KB, vendor=_AMD, host_subgroup_size=64),
+        GpuTarget("vulkan", "pascal", 32, 32 * _KB, host_subgroup_size=32),
+        GpuTarget("vulkan", "llvmpipe", 8, 32 * _KB, host_subgroup_size=8),
+        # This one uses no subgroup ops, so it runs anywhere. It has no 64-bit or 16-bit types.
+        GpuTarget("vulkan", "vp_android_baseline_2022", 64, 16 * _KB, max_threads=128),
+    )
+}
+
+TARGETS: dict[str, Mapping[str, Target]] = {"cpu": CPU_TARGETS, "cuda": CUDA_TARGETS, "vulkan": VULKAN_TARGETS}
+ALIASES = {"a100": "sm_80", "h100": "sm_80", "sm_87": "sm_86", "sm_90": "sm_80", "sm_100": "sm_80"}

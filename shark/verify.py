@@ -18,6 +18,7 @@ TOLERANCES = {
     "float16": 2e-2,
     "bfloat16": 1e-1,
 }
+NARROWED = 2e-2  # where a config narrows f32 operands to f16
 
 
 def relative_error(actual: Array, expected: Array, floor: float = 0.0) -> float:

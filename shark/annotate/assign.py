@@ -33,7 +33,8 @@ def check_device(config: Config, target: Target) -> None:
         choice = Choice(number, entry, foreign=False)
         if (entry.pipeline == "CPU") != is_cpu:
             raise choice.error(
-                "pipeline", f"{entry.pipeline} does not run on the device {target.device!r}. Use a config for it."
+                "pipeline",
+                f"{entry.pipeline} does not run on the device {target.device!r}. Use a config for it.",
             )
         for field, length in (("work_group_tile_sizes", 4), ("vector_tile_sizes", 3)):
             if any(size != 1 for size in (getattr(entry, field) or [])[:-length]):
@@ -42,6 +43,9 @@ def check_device(config: Config, target: Target) -> None:
             raise choice.error("work_group_sizes", "a CPU work group has one thread. Remove it, and pass `threads`.")
         if is_cpu and (entry.pipeline_depth or 1) > 1:
             raise choice.error("pipeline_depth", "the CPU pipeline has no stages. Remove it.")
+        for field in ("parallel_tile_sizes", "subgroup_size", "store_stage"):
+            if is_cpu and getattr(entry, field) is not None:
+                raise choice.error(field, "is for GPUs. Remove it.")
         if (entry.match is None) != (config.options[0].match is None):
             raise choice.error("match", "either every entry has a match, or none has. Add the missing ones.")
 
@@ -57,7 +61,7 @@ class Assignment:
         if self._is_positional:
             self._chosen = _line_up(self._choices, matmuls)
         else:
-            self._chosen = {matmul.serial: choice for matmul in matmuls if (choice := self._matching(matmul.shape))}
+            self._chosen = {matmul.serial: choice for matmul in matmuls if (choice := self._matching_op(matmul))}
 
     def split_k(self, serial: int) -> int:
         return self._chosen[serial].entry.split_k if serial in self._chosen else 1
@@ -84,7 +88,10 @@ class Assignment:
         unused = [choice for choice in self._choices if choice.number not in self._used]
         for matmul in self._matmuls:
             if (choice := self._chosen.get(matmul.serial)) in unused and choice and matmul.shape.dtype != "f32":
-                raise choice.error("match", f"{matmul.shape} runs on IREE's own codegen, which takes no CPU entry. Remove it.")
+                raise choice.error(
+                    "match",
+                    f"{matmul.shape} runs on IREE's own codegen, which takes no CPU entry. Remove it.",
+                )
         if not unused:
             return
         listed = ", ".join(f"options[{choice.number}].match" for choice in unused[:10]) + ", ..." * (len(unused) > 10)
@@ -93,6 +100,13 @@ class Assignment:
             raise ConfigError(f"Nothing in the config applies to this model ({listed}). {advice}")
         warnings.warn(f"Config entries that apply to no op: {listed}. {advice}", ConfigWarning, stacklevel=5)
 
+    def _matching_op(self, matmul: Matmul) -> Choice | None:
+        """An entry may also give a batch that the op's shape has folded away, as SHARK's files do."""
+        as_written = self._matching(matmul.written)
+        if as_written and as_written.entry.match and as_written.entry.match.b:
+            return as_written
+        return self._matching(matmul.shape)
+
     def _matching(self, shape: MatmulShape) -> Choice | None:
         """The entry that says most about the shape."""
         if shape not in self._by_shape:
@@ -100,7 +114,10 @@ class Assignment:
             best = [choice for choice in found if _precision(choice) == max(map(_precision, found))]
             for other in best[1:]:
                 if other.entry.model_dump(exclude={"match"}) != best[0].entry.model_dump(exclude={"match"}):
-                    raise other.error("match", f"options[{best[0].number}] also matches {shape}, with other settings. Keep one.")
+                    raise other.error(
+                        "match",
+                        f"options[{best[0].number}] also matches {shape}, with other settings. Keep one.",
+                    )
                 self._used.add(other.number)
             self._by_shape[shape] = best[0] if best else None
         return self._by_shape[shape]
@@ -111,12 +128,31 @@ def _precision(choice: Choice) -> int:
 
 
 def _line_up(choices: Sequence[Choice], matmuls: Sequence[Matmul]) -> dict[int, Choice]:
-    if len(choices) != len(matmuls):
+    """SHARK's files list all matmuls, or all but attention's. The batched ones have a longer tile."""
+    unbatched = [matmul for matmul in matmuls if matmul.shape.b == 1]
+    listed = next((each for each in (matmuls, unbatched) if len(each) == len(choices)), None)
+    cure = f"It has {_summary(matmuls)}. Give each entry a `match`, or list them as `shark inspect` does."
+    if listed is None:
         raise ConfigError(
-            f"The config has {len(choices)} positional entries, and the model has {len(matmuls)} matmuls: "
-            f"{_summary(matmuls)}. Give one entry for each, or give each entry a `match`."
+            f"The config has {len(choices)} positional entries, and the model has {len(matmuls)} matmuls "
+            f"({len(unbatched)} without a batch). {cure}"
         )
-    return {matmul.serial: choice for matmul, choice in zip(matmuls, choices, strict=True)}
+
+    def misfits(order: Sequence[Matmul]) -> list[str]:
+        lengths = [len(choice.entry.work_group_tile_sizes or ()) for choice in choices]
+        marked = {length for length, choice in zip(lengths, choices, strict=True) if choice.entry.split_k == 1}
+        return [
+            f"options[{choice.number}] has {length} tile sizes and would meet {matmul.shape}"
+            for matmul, choice, length in zip(order, choices, lengths, strict=True)
+            if {3, 4} <= marked and length == 3 and matmul.shape.b > 1
+        ]
+
+    for order in (listed, sorted(listed, key=lambda matmul: matmul.serial)):
+        if not misfits(order):
+            return {matmul.serial: choice for matmul, choice in zip(order, choices, strict=True)}
+    raise ConfigError(
+        f"The {len(choices)} positional entries do not line up with the model: {misfits(listed)[0]}. {cure}"
+    )
 
 
 def _summary(matmuls: Iterable[Matmul]) -> str:

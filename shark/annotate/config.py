@@ -1,12 +1,15 @@
 """The config format, version 1. docs/config.md describes it."""
 
 import json
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
+from shark.errors import ConfigWarning
 from shark.graph.matmuls import MatmulShape
+from shark.targets import Target
 
 VERSION = 1
 MAX_TILE = 1 << 20
@@ -50,6 +53,10 @@ class Entry(_Section):
     vector_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=4)] | None = None
     pipeline_depth: Annotated[StrictInt, Field(ge=0, le=64)] | None = None
     split_k: Tile = 1
+    # These three are for the SPIR-V pipelines.
+    parallel_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=3)] | None = None
+    subgroup_size: Tile | None = None
+    store_stage: Literal[0, 1] | None = None
 
 
 class Hardware(_Section):
@@ -61,6 +68,19 @@ class Config(_Section):
     version: Literal[1] = 1
     target: Hardware = Hardware()
     options: list[Entry]
+
+    @staticmethod
+    def keyed(entries: Mapping[MatmulShape, Sequence[Entry]], target: Target) -> "Config":
+        """One entry for each shape, from the settings of every op of that shape."""
+        options = []
+        for shape, settings in entries.items():
+            first, *rest = (entry.model_copy(update={"match": Match.exactly(shape)}) for entry in settings)
+            if any(other != first for other in rest):
+                warnings.warn(
+                    f"Ops of {shape} differ in their settings. The first is written.", ConfigWarning, stacklevel=2
+                )
+            options.append(first)
+        return Config(target=Hardware.model_validate({"device": target.device, "arch": target.arch}), options=options)
 
     def to_json(self) -> str:
         """One entry to a line, so that files diff well."""

@@ -1,7 +1,7 @@
 """Reading from the compiler which kernels a call runs."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from iree.compiler import ir
 
@@ -16,16 +16,20 @@ def launches(module: ir.Module) -> Iterator[tuple[str, ir.Operation]]:
             yield ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1], op
 
 
+def label_of(op: ir.Operation, labels: Container[str]) -> str | None:
+    return next((name for name in location_names(op.location) if name in labels), None)
+
+
 def read_dispatches(module: ir.Module, generated: Mapping[str, Dispatch]) -> Dispatches:
-    """`generated` has the rows of shark's own kernels, by the label in their location."""
+    """`generated` has the rows that shark knows more about, by the label in their location."""
     rows = []
     for name, op in launches(module):
-        label = next((label for label in location_names(op.location) if label in generated), None)
-        rows.append(generated[label] if label and name.startswith("shark_") else iree_row(name, op))
+        label = label_of(op, generated)
+        rows.append(generated[label] if label else _iree_row(name, op))
     return Dispatches(rows)
 
 
-def iree_row(name: str, op: ir.Operation) -> Dispatch:
+def _iree_row(name: str, op: ir.Operation) -> Dispatch:
     # IREE names a kernel like main_dispatch_3_conv_64x56x56_f32.
     parts = re.search(r"dispatch_\d+_?(.*?)(?:_((?:\d+|D)(?:x(?:\d+|D))*)(?:[_x]\w+)?)?$", name)
     line = source_line(op.location)

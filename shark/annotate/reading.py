@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from shark.annotate import json_lines
 from shark.annotate.config import VERSION, Config, keys_at
 from shark.errors import ConfigError
 from shark.files import PathLike
@@ -17,13 +18,15 @@ from shark.files import PathLike
 MAX_BYTES = 8 << 20
 MAX_NESTING = 16
 _MAX_PROBLEMS = 10
+_SPACE = re.compile(r"\s*")
 _SHIPPED = [folder / "tuned_configs" for folder in Path(__file__).parents[1:3]]  # in a wheel, and in a checkout
 
 
 def read_config(path: PathLike) -> Config:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"model_config_path must be the path of a JSON file, not a {type(path).__name__}.")
-    document = _parse(_read_text(path), path)
+    documents = _parse(_read_text(path), path)
+    document = json_lines.as_config(documents, path) if json_lines.is_record(documents[0]) else documents[0]
     if not isinstance(document, dict):
         raise ConfigError(f'{path} must hold an object, such as {{"version": 1, "options": [...]}}.')
     version = document.get("version")
@@ -54,7 +57,9 @@ def _read_text(path: PathLike) -> str:
         raise ConfigError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
 
 
-def _parse(text: str, path: PathLike) -> Any:
+def _parse(text: str, path: PathLike) -> list[Any]:
+    """One JSON value, or the records of a JSON Lines file."""
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -68,8 +73,17 @@ def _parse(text: str, path: PathLike) -> Any:
         depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token[0], 0)
         if depth > MAX_NESTING:
             raise ConfigError(f"{path} is nested more than {MAX_NESTING} deep, which no config is.")
+    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+    documents: list[Any] = []
+    start = _SPACE.match(text).end()  # type: ignore[union-attr]
     try:
-        return json.loads(text, object_pairs_hook=without_repeats)
+        while start < len(text) or not documents:
+            if documents and not json_lines.is_record(documents[0]):
+                raise json.JSONDecodeError("Extra data", text, start)
+            document, end = decoder.raw_decode(text, start)
+            documents.append(document)
+            start = _SPACE.match(text, end).end()  # type: ignore[union-attr]
+        return documents
     except json.JSONDecodeError as error:
         raise ConfigError(
             f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "

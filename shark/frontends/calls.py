@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shark.errors import InputError, ModelError, SharkError
-from shark.runtime.session import DTYPES
 from shark.runtime.signature import IndexCheck, Signature, as_arguments, by_name
 from shark.runtime.tensors import Array, TensorSpec, to_numpy
+from shark.runtime.transfers import DTYPES
 from shark.runtime.tree import Tree
 
 _LIBRARIES = {"torch", "tensorflow", "keras"}
@@ -40,9 +40,7 @@ class FlatCall:
     def signature(self, outputs: Iterable[TensorSpec], checks: Iterable[IndexCheck]) -> Signature:
         """Valid once the call has been traced."""
         inputs = tuple(map(TensorSpec.of, self.example))
-        signature = Signature(
-            self._parameters, self._arguments, inputs, self._results, tuple(outputs), tuple(checks)
-        )
+        signature = Signature(self._parameters, self._arguments, inputs, self._results, tuple(outputs), tuple(checks))
         for name, spec in zip(signature.output_names, signature.outputs, strict=True):
             if spec.dtype not in DTYPES:
                 raise ModelError(f"{name} has the type {spec.dtype}. Return one of {', '.join(DTYPES)}.")

@@ -29,11 +29,13 @@ def read(model: Path, inputs: object, compiler: Compiler) -> Program:
         parameters=names,
         arguments=Tree("mapping", dict.fromkeys(names, leaf), dict),
         inputs=tuple(tensor_spec(t, f"An argument in {model}") for t in types.inputs),
-        results=leaf if len(types.results) == 1 else Tree("sequence", dict.fromkeys(range(len(types.results)), leaf), tuple),
+        results=leaf
+        if len(types.results) == 1
+        else Tree("sequence", dict.fromkeys(range(len(types.results)), leaf), tuple),
         outputs=tuple(tensor_spec(t, f"A result in {model}") for t in types.results),
     )
     if inputs is None:
-        example = [np.zeros(spec.shape, spec.dtype) for spec in signature.inputs]
+        example = [np.zeros(spec.shape, spec.numpy_dtype) for spec in signature.inputs]
     else:
         example = signature.arrays(signature.tensors(*as_arguments(inputs)))
     source, weights = _lift_constants(compiler.advance(serialize(module), None, "input"), compiler)
@@ -81,7 +83,9 @@ def _lift_constants(source: bytes, compiler: Compiler) -> tuple[bytes, dict[str,
         index.load_from_file_handle(rt.FileHandle.wrap_memory(archive.read_bytes()), "irpa")
     weights = {
         name: np.frombuffer(
-            entry.splat_pattern * (entry.length // len(entry.splat_pattern)) if entry.is_splat else bytes(entry.file_view),
+            entry.splat_pattern * (entry.length // len(entry.splat_pattern))
+            if entry.is_splat
+            else bytes(entry.file_view),
             np.uint8,
         )
         for name, entry in index.items()

@@ -30,7 +30,7 @@ def parse_xla(text: str, lines: dict[str, tuple[str, int]]) -> ir.Module:
 
         def relocate(op: ir.Operation) -> ir.WalkResult:
             for name in location_names(op.location)[:1]:
-                place = lines.get(name)
+                place = lines.get(re.split(r"PartitionedCall(?:_\d+)?/", name)[-1])
                 line = ir.Location.file(*place, 0) if place else ir.Location.unknown()
                 op.location = ir.Location.name(name, line)
             return ir.WalkResult.ADVANCE

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from shark.frontends import torch_rewrites
 from shark.frontends.calls import FlatCall, at, framework_errors, parameter_names, user_line
 from shark.iree_utils import Compiler, operations, serialize, source_line
 from shark.program import Program, load_weight
-from shark.runtime.signature import IndexCheck
+from shark.runtime.signature import IndexCheck, by_name
 from shark.runtime.tensors import Array, from_numpy, to_numpy
 
 _CHECK_INPUTS = "Check that the model runs on these inputs, and that its control flow does not depend on data."
@@ -24,14 +25,10 @@ _MIN_WEIGHT_SIZE = 17
 
 
 def read(model: Any, inputs: object, compiler: Compiler) -> Program:
+    function = model
     if isinstance(model, Path):
-        with framework_errors(f"Cannot load {model}", "Save it with torch.export.save."):
-            saved = torch.export.load(model)
-        model = saved.module()
-        if inputs is None and saved.example_inputs:
-            args, kwargs = saved.example_inputs
-            inputs = {**dict(zip(parameter_names(model.forward), args, strict=False)), **kwargs}
-    call = FlatCall(model, parameter_names(model.forward), inputs)
+        model, function, inputs = _load(model, inputs)
+    call = FlatCall(function, parameter_names(model.forward), inputs)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # They are about torch's own internals.
         with framework_errors("PyTorch could not export the model", _CHECK_INPUTS):
@@ -46,6 +43,25 @@ def read(model: Any, inputs: object, compiler: Compiler) -> Program:
     results = exported.graph.output_node().args[0]
     outputs = [torch_rewrites.spec_of(node) for node in results[: len(results) - len(checks)]]
     return Program(serialize(module), weights, call.signature(outputs, checks), call.example, reference)
+
+
+def _load(path: Path, inputs: object) -> tuple[Any, Callable[..., Any], object]:
+    """The module in a .pt2 file, a way to call it, and the inputs, which the file may supply."""
+    with framework_errors(f"Cannot load {path}", "Save it with torch.export.save."):
+        saved = torch.export.load(path)
+    model = saved.module()
+    names = parameter_names(model.forward)
+    positional = names[: saved.call_spec.in_spec.child(0).num_children]
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        # An exported module takes each argument only in the way that it was first given.
+        named = by_name(names, args, kwargs)
+        leading = [named.pop(name) for name in positional if name in named]
+        return model(*leading, **named)
+
+    if inputs is None and saved.example_inputs:
+        inputs = by_name(names, *saved.example_inputs)
+    return model, function, inputs
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
 
 from shark.graph.interned import Interned
 
@@ -93,14 +93,10 @@ class Index(metaclass=Interned):
 
         return weighted_sum(((replaced(atom), weight) for atom, weight in self.terms), self.constant)
 
-    def evaluate(self, values: Mapping[Var, Any]) -> Any:
-        """The value for integers, or for NumPy arrays of them."""
+    def evaluate(self, values: Mapping[Var, int]) -> int:
         total = self.constant
         for atom, weight in self.terms:
-            if isinstance(atom, Var):
-                value = values[atom]
-            else:
-                value = atom.base.evaluate(values) // atom.divisor % atom.size
+            value = values[atom] if isinstance(atom, Var) else atom.base.evaluate(values) // atom.divisor % atom.size
             total = total + value * weight
         return total
 
@@ -228,4 +224,4 @@ def cuts(position: Var, indices: Iterable[Index]) -> list[int] | None:
                     return None
                 found |= {atom.divisor, min(atom.divisor * atom.size, position.size)}
     ordered = sorted(found)
-    return None if any(high % low for low, high in zip(ordered, ordered[1:], strict=False)) else ordered
+    return None if any(high % low for low, high in pairwise(ordered)) else ordered

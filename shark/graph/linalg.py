@@ -23,6 +23,7 @@ from shark.graph.expr import (
     walk,
 )
 from shark.graph.index import Index, Var, ravel, strides_of, unravel, weighted_sum
+from shark.graph.matmuls import Axes
 
 DTYPES = {"f32", "i1", "i8", "i16", "i32", "i64", "index"}
 
@@ -90,7 +91,13 @@ class Loops:
         """`serial` is the number that the op has if it is a matmul."""
         yielded = self._yielded()
         if not self._reduced:
-            return self._read(yielded)
+            # A copy of any type is a view.
+            is_copy = (
+                isinstance(yielded, ir.BlockArgument)
+                and yielded.owner == self._block
+                and self._maps[yielded.arg_number]
+            )
+            return self._load(yielded.arg_number) if is_copy else self._read(yielded)
         combiner, term = self._accumulation(yielded)
         if combiner not in IDENTITIES or str(yielded.type) != "f32":
             raise Unreadable
@@ -100,9 +107,21 @@ class Loops:
         else:
             over = self._reduce_over("r")
             value = Reduce("f32", combiner, over, self._read(term))
+        return value if self.starts_at(IDENTITIES[combiner]) else apply(combiner, value, self._load(self._output))
+
+    def starts_at(self, number: float) -> bool:
+        """Whether the op's result is filled with `number` beforehand."""
         start = through_views(self._load(self._output))
-        is_identity = isinstance(start, Const) and start.number == IDENTITIES[combiner]
-        return value if is_identity else apply(combiner, value, self._load(self._output))
+        if isinstance(start, Const):
+            return start.number == number
+        # Expressions do not describe a fill of every type.
+        filler = self._operands[self._output].owner
+        filled = _number(filler.operands[0]) if getattr(filler, "name", "") == "linalg.fill" else None
+        return filled is not None and filled.value == number
+
+    @property
+    def axes(self) -> Axes:
+        return Axes(self.sizes, self._maps)
 
     def product(self, serial: int, any_type: bool = False) -> Dot | None:
         """The op as a sum of products of its two inputs, if it is a matmul."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from shark.graph.expr import Expr, Tensor, load, tensors_read
+from shark.graph.expr import Dot, Expr, Tensor, load, tensors_read, through_views
 from shark.graph.index import ravel, unravel
 from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise
 from shark.graph.matmuls import Matmul, shape_of
@@ -74,11 +74,7 @@ class _Reader:
             loops = Loops(op, number, tensor.position, self._tensor_of)
             serial = len(self.graph.matmuls)
             if dot := loops.product(serial, any_type=True):
-                line = source_line(op.location)
-                location = f"{line[0]}:{line[1]}" if line else ""
-                self.graph.matmuls.append(Matmul(serial, shape_of(dot, tensor.position), location, tensor, op))
-            if tensor.dtype not in DTYPES:
-                raise Unreadable
+                self._add_matmul(op, loops, dot, tensor)
             return loops.definition(serial)
         if tensor.dtype not in DTYPES:
             raise Unreadable
@@ -95,6 +91,15 @@ class _Reader:
         if not all(map(_is_static, op.operands)):
             raise Unreadable
         return elementwise(op, [load(self._tensor_of(x), tensor.position.index) for x in op.operands], tensor.dtype)
+
+    def _add_matmul(self, op: ir.Operation, loops: Loops, dot: Dot, result: Tensor) -> None:
+        written = shape_of(dot, result.position, dot.operands)
+        assert written, "An op's own loops always split its result."
+        shape = shape_of(dot, result.position, [through_views(side) for side in dot.operands]) or written
+        location = ":".join(map(str, source_line(op.location) or ()))
+        self.graph.matmuls.append(
+            Matmul(dot.serial, shape, written, loops.axes, loops.starts_at(0), location, result, op)
+        )
 
     def _tensor_of(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:

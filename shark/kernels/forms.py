@@ -117,7 +117,7 @@ def _contraction(output: Tensor, value: Expr, dot: Dot) -> Contraction | None:
 
 def _is_stored_by_columns(form: Contraction) -> bool:
     def position(m: int, n: int) -> int:
-        return int(form.destination.evaluate({form.batch: 0, form.m: m, form.n: n}))
+        return form.destination.evaluate({form.batch: 0, form.m: m, form.n: n})
 
     return form.m.size > 1 and position(1, 0) == 1 and (form.n.size == 1 or position(0, 1) != 1)
 
@@ -134,7 +134,9 @@ def _oriented(output: Tensor, value: Expr, dot: Dot, transposed: bool) -> Contra
     product = substitute(renamed, in_loops)
     assert isinstance(product, Dot)
     epilogue = substitute(replace(value, {dot: renamed}), in_loops)
-    return Contraction(output, *(variables[name] for name in "bmn"), product, epilogue, destination, transposed)
+    return Contraction(
+        output, variables["b"], variables["m"], variables["n"], product, epilogue, destination, transposed
+    )
 
 
 def _attention(output: Tensor, value: Expr, dot: Dot) -> Attention | None:
@@ -171,5 +173,7 @@ def _attention(output: Tensor, value: Expr, dot: Dot) -> Attention | None:
     renamed = Dot(dot.dtype, dot.serial, key, weights, substitute(values, {dot.over: key.index}))
     epilogue = substitute(replace(value, {dot: renamed}), {output.position: destination})
     scores, product = find(Dot, epilogue)
-    mix = Contraction(output, *(variables[name] for name in "bmn"), product, epilogue, destination, transposed)
+    mix = Contraction(
+        output, variables["b"], variables["m"], variables["n"], product, epilogue, destination, transposed
+    )
     return Attention(scores, mix)

@@ -21,6 +21,7 @@ from shark.graph.expr import (
     walk,
 )
 from shark.graph.index import Var
+from shark.graph.linalg import DTYPES
 from shark.graph.read import Graph
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 
@@ -61,11 +62,13 @@ class _Fusion:
                     self._define(reader, fused)
         if not readers and tensor not in self._read_by_iree:
             return
-        if definition and not tensor.constant and form_of(tensor, definition):
+        if definition and tensor.dtype in DTYPES and not tensor.constant and form_of(tensor, definition):
             self._define(tensor, definition)
         else:
             # IREE computes what depends only on weights once, at load.
-            self._read_by_iree.update(tensors_read(definition) if definition else self._graph.opaque_inputs.get(tensor, ()))
+            self._read_by_iree.update(
+                tensors_read(definition) if definition else self._graph.opaque_inputs.get(tensor, ())
+            )
 
     def join_attention(self, output: Tensor, keeps_together: Callable[[Attention], bool]) -> None:
         value = self.kernels[output]

@@ -22,7 +22,9 @@ def splice(module: ir.Module, kernels: Sequence[tuple[Kernel, str]]) -> None:
             with ir.InsertionPoint(anchor), ir.Location.name(label, anchor.location):
                 for tensor in kernel.inputs:
                     if tensor.value is None and tensor.weight:
-                        values[tensor] = load_weight(module, tensor.weight, _type_of(tensor), tensor.weight not in declared)
+                        values[tensor] = load_weight(
+                            module, tensor.weight, _type_of(tensor), tensor.weight not in declared
+                        )
                         declared.add(tensor.weight)
                 operands = [values.get(tensor) or tensor.value for tensor in kernel.inputs]
                 for operand in operands:

@@ -18,7 +18,7 @@ class CompiledModel:
         """`returns` is the kind of tensor that the model gives for NumPy inputs."""
         self.executable = executable
         self._signature = executable.signature
-        self._session = device and Session(executable, device)
+        self._session = Session(executable, device) if device else None
         self._returns = returns
 
     @property

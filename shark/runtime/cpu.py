@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
@@ -27,3 +28,12 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
             if quota.isdigit():
                 count = min(count, math.ceil(int(quota) / int(period)))
     return count
+
+
+def model_name() -> str:
+    """Virtual machines give one name to several generations, so the family and the model are part of it."""
+    info = Path("/proc/cpuinfo")
+    lines = (line.partition(":") for line in info.read_text().splitlines()) if info.exists() else ()
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    numbers = [f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields]
+    return ", ".join([fields.get("model name") or platform.processor() or platform.machine(), *numbers])

@@ -1,60 +1,90 @@
 """Choosing a device, and opening it."""
 
+import re
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import iree.runtime as rt
 from iree.runtime._binding import create_hal_driver
 
 from shark.errors import DeviceError
-from shark.runtime import cpu
-from shark.targets import CPU_TARGETS, WORKER_SCRATCH_BYTES, Target
+from shark.runtime import cpu, gpus
+from shark.targets import ALIASES, TARGETS, WORKER_SCRATCH_BYTES, Target
 
 MAX_THREADS = 64  # IREE's limit for one executor
 
 
 @dataclass(frozen=True)
 class Device:
-    """Where and how a program runs."""
+    """Where and how a program runs: the one definition for runners, tuning and benchmarks."""
 
     kind: str
-    threads: int
+    index: int = 0
+    threads: int = 1
+    cuda_graphs: bool = False
 
     @staticmethod
     def parse(name: str, threads: int | None = None) -> "Device":
-        if name != "cpu":
-            raise DeviceError(f"Unknown device {name!r}. Use 'cpu'.")
+        parts = re.fullmatch(r"cpu|(cuda|gpu|vulkan)(?::(\d{1,4}))?", str(name).strip().lower())
+        if not parts:
+            raise DeviceError(f"Unknown device {name!r}. Use cpu, cuda (or gpu), cuda:N, vulkan or vulkan:N.")
         if threads is not None and (type(threads) is not int or threads < 1):
             raise DeviceError(f"threads must be a whole number of at least 1, not {threads!r}.")
-        return Device(name, min(threads or cpu.usable_cpus(), MAX_THREADS))
+        if parts[1]:
+            return Device(parts[1].replace("gpu", "cuda"), int(parts[2] or 0))
+        return Device("cpu", threads=min(threads or cpu.usable_cpus(), MAX_THREADS))
+
+    def __str__(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
     @property
     def driver(self) -> str:
-        return "local-sync" if self.threads == 1 else "local-task"
+        return self.kind if self.kind != "cpu" else "local-sync" if self.threads == 1 else "local-task"
+
+    @property
+    def allocators(self) -> list[str]:
+        # Vulkan's driver pools memory itself, and cannot load weights through the caching allocator.
+        return [] if self.kind == "vulkan" else ["caching"]
 
     @property
     def runtime_flags(self) -> list[str]:
-        # Unlike a plain group count, a maximum keeps workers inside the affinity mask.
-        return [
-            f"--task_topology_max_group_count={self.threads}",
-            f"--task_worker_local_memory={WORKER_SCRATCH_BYTES}",
-        ]
+        if self.driver == "local-task":
+            # Unlike a plain group count, a maximum keeps workers inside the affinity mask.
+            return [
+                f"--task_topology_max_group_count={self.threads}",
+                f"--task_worker_local_memory={WORKER_SCRATCH_BYTES}",
+            ]
+        return [f"--cuda_use_streams={str(not self.cuda_graphs).lower()}"] if self.kind == "cuda" else []
+
+    @property
+    def hardware(self) -> str:
+        """The name of the processor, which timings belong to."""
+        return cpu.model_name() if self.kind == "cpu" else self._gpu().name
 
     def target(self, arch: str | None = None) -> Target:
         """The target named `arch`, or the best one for this device."""
+        known = TARGETS[self.kind]
         if arch is None:
-            if not (supported := cpu.supported_targets()):
-                raise DeviceError(f"This CPU has none of the instruction sets {', '.join(CPU_TARGETS)}.")
+            if not (supported := self._supported_targets()):
+                raise DeviceError(f"{self.hardware} runs none of the targets {', '.join(known)}. Use another device.")
             return supported[0]
-        if arch not in CPU_TARGETS:
-            raise DeviceError(f"Unknown target {arch!r} for {self.kind}. Use one of {', '.join(CPU_TARGETS)}.")
-        return CPU_TARGETS[arch]
+        name = ALIASES.get(str(arch).lower(), str(arch).lower())
+        if name not in known:
+            others = [f"That is a target of the device {kind!r}. " for kind in TARGETS if name in TARGETS[kind]]
+            raise DeviceError(
+                f"Unknown target {arch!r} for {self.kind}. {''.join(others)}Use one of {', '.join(known)}."
+            )
+        return known[name]
 
     def require(self, target: Target) -> None:
         """Refuses a target whose binaries this device would run wrongly, or not at all."""
-        if not cpu.runs(target):
-            have = ", ".join(supported.arch for supported in cpu.supported_targets())
-            raise DeviceError(f"This CPU cannot run {target.arch} code. Build for one of: {have}.")
+        supported = self._supported_targets()
+        if target not in supported:
+            raise DeviceError(
+                f"{self} ({self.hardware}) cannot run {target.arch} code for {target.device}. "
+                f"Build for one of: {', '.join(each.arch for each in supported)}."
+            )
 
     def open(self) -> rt.HalDevice:
         # Flags are global and read when a driver is made. Devices are never closed,
@@ -62,9 +92,28 @@ class Device:
         with _opening:
             if self not in _open_devices:
                 rt.flags.parse_flags(*self.runtime_flags)
-                driver = create_hal_driver(self.driver)
-                _open_devices[self] = (driver, driver.create_default_device(allocators=["caching"]))
+                try:
+                    driver = create_hal_driver(self.driver)
+                    chosen = driver.query_available_devices()[self.index]["device_id"]
+                    _open_devices[self] = (driver, driver.create_device(chosen, allocators=self.allocators))
+                except (RuntimeError, ValueError) as error:
+                    raise DeviceError(f"Cannot open {self}: {error}") from error
             return _open_devices[self][1]
+
+    def _supported_targets(self) -> Sequence[Target]:
+        return cpu.supported_targets() if self.kind == "cpu" else self._gpu().targets
+
+    def _gpu(self) -> gpus.Gpu:
+        found = gpus.find_gpus(self.kind)
+        if self.index >= len(found):
+            present = [
+                f"{kind}:{i} ({gpu.name})" for kind in ("cuda", "vulkan") for i, gpu in enumerate(gpus.find_gpus(kind))
+            ]
+            raise DeviceError(
+                f"There is no device {self}. This machine has: {', '.join(['cpu', *present])}. Use one of those, "
+                f"or build without running: compile_only, with a target ({', '.join(TARGETS[self.kind])})."
+            )
+        return found[self.index]
 
 
 _opening = threading.Lock()

@@ -19,11 +19,24 @@ class Dispatch:
     vector_tile_sizes: tuple[int, ...] = ()
     pipeline_depth: int | None = None
     split_k: int = 1
+    narrowed: bool = False  # computed in a narrower type than the model's
     notes: tuple[str, ...] = ()  # what was adapted to the device
     location: str = ""  # the line of the model, where it is known
 
 
-_HEADINGS = ("count", "op", "shape", "pipeline", "tile", "threads", "vector", "depth", "split_k", "from", "notes")
+_HEADINGS = (
+    "count",
+    "op",
+    "shape",
+    "pipeline",
+    "tile",
+    "threads",
+    "vector",
+    "depth",
+    "split_k",
+    "from",
+    "notes",
+)
 
 
 class Dispatches(tuple[Dispatch, ...]):

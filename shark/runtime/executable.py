@@ -7,6 +7,9 @@ from shark.runtime.signature import Signature
 from shark.runtime.weights import Weights
 from shark.targets import Target
 
+# A binary that has this function reports through it whether the last call overflowed f16.
+OVERFLOW_FUNCTION = "shark_overflowed"
+
 
 @dataclass(frozen=True)
 class Executable:

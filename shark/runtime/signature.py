@@ -64,7 +64,7 @@ class Signature:
 
     @cached_property
     def _expected(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
-        return [(spec.shape, np.dtype(spec.dtype)) for spec in self.inputs]
+        return [(spec.shape, spec.numpy_dtype) for spec in self.inputs]
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the program's order."""

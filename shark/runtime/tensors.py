@@ -3,17 +3,22 @@
 A framework's tensor can exist only once that framework is loaded, so nothing here imports one.
 """
 
+import math
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 - It registers the type. No other model should need it.
+    return np.dtype(name)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,14 @@ class TensorSpec:
     @staticmethod
     def of(array: Array) -> "TensorSpec":
         return TensorSpec(array.shape, array.dtype.name)
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.numpy_dtype.itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -44,12 +57,11 @@ def to_numpy(tensor: Any) -> Array:
     """Shares the tensor's memory where it can."""
     if type(tensor) is np.ndarray:
         return tensor
-    if framework_of(tensor) != "torch":
-        return np.asarray(tensor)
-    torch = sys.modules["torch"]
     array: Array
-    if tensor.dtype == torch.bfloat16:
-        array = tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    if framework_of(tensor) != "torch":
+        array = np.asarray(tensor)
+    elif tensor.dtype == (torch := sys.modules["torch"]).bfloat16:
+        array = tensor.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
     else:
         array = tensor.numpy(force=True)
     return array
@@ -61,7 +73,7 @@ def from_numpy(array: Array, framework: str) -> Any:
     module = sys.modules[framework]
     if framework == "tensorflow":
         return module.convert_to_tensor(array)
-    if array.dtype == BFLOAT16:
+    if array.dtype.kind == "V":  # bfloat16
         return module.from_numpy(array.view(np.int16)).view(module.bfloat16)
     return module.from_numpy(array)
 

@@ -37,7 +37,7 @@ class Tree:
         if self.kind == "sequence":
             return container(*items.values()) if hasattr(container, "_fields") else container([*items.values()])
         if self.kind == "mapping":
-            return container(**items) if dataclasses.is_dataclass(container) else container(items)
+            return container(**items) if container is not dict else items
         instance = container.__new__(container)
         vars(instance).update(items)
         return instance

@@ -36,12 +36,14 @@ def find_model(name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
-            folder = [Path(hf_hub_download(name, file)) for file in _FILES][0].parent
+            (folder,) = {Path(hf_hub_download(name, file)).parent for file in _FILES}
         except Exception as error:  # The hub's errors have no common base.
             reason = str(error).strip().partition("\n")[0]
             raise ModelError(f"{name} is not a folder, and cannot be downloaded: {reason}\nCheck --model.") from error
     if missing := [file for file in _FILES if not (folder / file).exists()]:
-        raise ModelError(f"{folder} has no {' or '.join(missing)}. Save the model and its tokenizer with save_pretrained.")
+        raise ModelError(
+            f"{folder} has no {' or '.join(missing)}. Save the model and its tokenizer with save_pretrained."
+        )
     return folder
 
 
@@ -52,7 +54,11 @@ def tokenize(folder: Path, sentence: str, length: int) -> dict[str, Array]:
     tokenizer.enable_truncation(length)
     tokenizer.enable_padding(length=length)
     tokens = tokenizer.encode(sentence)
-    fields = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
+    fields = {
+        "input_ids": tokens.ids,
+        "attention_mask": tokens.attention_mask,
+        "token_type_ids": tokens.type_ids,
+    }
     return {name: np.array([values], np.int64) for name, values in fields.items()}
 
 
@@ -62,7 +68,14 @@ def main(load: Callable[[Path], Any], extra: str, description: str | None, argum
     add_flag(parser, "model", default=DEFAULT_MODEL, help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
     add_flag(parser, "sequence_length", type=whole_number(2), default=512, help="tokens (default: 512)")
     add_flag(parser, "save_mlir", nargs="?", const="minilm.mlir", metavar="FILE", help="write the IR")
-    add_flag(parser, "save_vmfb", nargs="?", const="minilm.vmfb", metavar="FILE", help="write the binary and weights")
+    add_flag(
+        parser,
+        "save_vmfb",
+        nargs="?",
+        const="minilm.vmfb",
+        metavar="FILE",
+        help="write the binary and weights",
+    )
     add_flag(parser, "num_warmup_iterations", type=whole_number(0), default=2, help="untimed calls (default: 2)")
     add_flag(parser, "num_iterations", type=whole_number(1), default=10, help="timed calls (default: 10)")
     options = parser.parse_args(arguments)
@@ -104,7 +117,9 @@ def _needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise SharkError(f"This example needs {error.name}. Install shark's extras `{extra}` and `examples`.") from error
+        raise SharkError(
+            f"This example needs {error.name}. Install shark's extras `{extra}` and `examples`."
+        ) from error
 
 
 def _embed(runner: Any, batch: dict[str, Array]) -> Array:
@@ -123,4 +138,8 @@ def _milliseconds(runner: Any, batch: dict[str, Array]) -> float:
 def _config_summary(dispatches: Dispatches, path: str | None) -> str:
     total = sum(row.matmuls for row in dispatches)
     tuned = sum(row.matmuls for row in dispatches if row.entries)
-    return f"The config {path} applied to {tuned} of {total} matmuls." if path else f"No config: {total} matmuls are untuned."
+    return (
+        f"The config {path} applied to {tuned} of {total} matmuls."
+        if path
+        else f"No config: {total} matmuls are untuned."
+    )

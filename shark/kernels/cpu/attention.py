@@ -25,7 +25,9 @@ def rows_at_once(first: Tiles, second: Tiles) -> int:
     return common if common <= _MAX_ROWS else max(first.rows, second.rows)
 
 
-def attention_kernel(form: Attention, keys: Panels, values: Panels, first: Tiles, second: Tiles, target: CpuTarget) -> Kernel:
+def attention_kernel(
+    form: Attention, keys: Panels, values: Panels, first: Tiles, second: Tiles, target: CpuTarget
+) -> Kernel:
     mix, key = form.mix, form.mix.dot.over
     builder = Builder(target, [mix.output])
     height = rows_at_once(first, second)

@@ -46,14 +46,11 @@ class Builder:
 
     def finish(self, name: str) -> Kernel:
         bindings = [*self._inputs, *self._outputs]
-        declarations = [
-            "%origin = arith.constant 0 : index",
-            *(
-                f"{self._memory(t)[0]} = stream.binding.subspan %binding{i}[%origin] : !stream.binding -> {self._memory(t)[1]}"
-                for i, t in enumerate(bindings)
-            ),
-            *(f"{self._memory(t)[0]} = memref.alloc() alignment = 64 : {self._memory(t)[1]}" for t in self._scratch),
-        ]
+        sources = [f"stream.binding.subspan %binding{i}[%origin] : !stream.binding ->" for i in range(len(bindings))]
+        sources += ["memref.alloc() alignment = 64 :"] * len(self._scratch)
+        declarations = ["%origin = arith.constant 0 : index"]
+        for (memory, memref), source in zip(map(self._memory, [*bindings, *self._scratch]), sources, strict=True):
+            declarations.append(f"{memory} = {source} {memref}")
         body = "\n".join([*declarations, *self._lines])
         return Kernel(name, body, tuple(self._grid), tuple(self._inputs), tuple(self._outputs))
 
@@ -158,7 +155,9 @@ class Builder:
             with self._scope(f"scf.for {counter} = {self._range(count)}"):
                 yield Var(counter, count.upper).index
 
-    def fold(self, count: Index | int, start: Sequence[Value], step: Callable[[Index, list[Value]], list[Value]]) -> list[Value]:
+    def fold(
+        self, count: Index | int, start: Sequence[Value], step: Callable[[Index, list[Value]], list[Value]]
+    ) -> list[Value]:
         """A loop that carries values from one iteration to the next."""
         count = Index.of(count)
         if count.upper <= 0:
@@ -221,7 +220,13 @@ class Builder:
 
     def _test(self, index: Index, low: int, high: int) -> Value:
         # As unsigned numbers, what is below `low` wraps around to above `high`.
-        return self.op("arith.cmpi", self.index(index - low), self.index(high - low), dtype="i1", attributes="predicate = 6")
+        return self.op(
+            "arith.cmpi",
+            self.index(index - low),
+            self.index(high - low),
+            dtype="i1",
+            attributes="predicate = 6",
+        )
 
     def _range(self, count: Index) -> str:
         return f"{self.index(0).name} to {self.index(count).name} step {self.index(1).name}"
@@ -237,7 +242,9 @@ class Builder:
         self._known.pop()
         self._lines.append("}")
 
-    def _generic(self, name: str, operands: Sequence[Value], dtype: str, lanes: int | None, attributes: str = "") -> Value:
+    def _generic(
+        self, name: str, operands: Sequence[Value], dtype: str, lanes: int | None, attributes: str = ""
+    ) -> Value:
         text = f'"{name}"({_names(operands)}) {{{attributes}}} : ({_types(operands)}) -> {_type(dtype, lanes)}'
         return self._define(text, dtype, lanes)
 

@@ -21,6 +21,10 @@ class Point:
     lane: Var | None = None
     values: dict[Expr, Value] = field(default_factory=dict)
 
+    @property
+    def lanes(self) -> int | None:
+        return self.lane.size if self.lane else None
+
     def at(self, var: Var, index: Index, lanes: int | None = None) -> Point:
         """This point with `var` at `index`, or across the `lanes` places from there."""
         lane = Var("lane", lanes) if lanes else self.lane
@@ -114,7 +118,7 @@ def _gather(builder: Builder, point: Point, node: Gather, coordinates: list[Valu
 def _reduce_in_each_lane(builder: Builder, points: Sequence[Point], node: Reduce) -> list[Value]:
     hoist(builder, points, node.body, node.over)
     identity = builder.constant(const(IDENTITIES[node.combiner]))
-    start = [builder.broadcast(identity, point.lane and point.lane.size) for point in points]
+    start = [builder.broadcast(identity, point.lanes) for point in points]
 
     def combine(totals: list[Value], terms: list[Value]) -> list[Value]:
         return [builder.op(node.combiner, total, term) for total, term in zip(totals, terms, strict=True)]

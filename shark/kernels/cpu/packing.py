@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import pairwise
 
 from shark.graph.expr import Load, Tensor, const
-from shark.graph.index import Index, Var, ceil_div
+from shark.graph.index import Index, Var, ceil_div, cuts
 from shark.kernels.cpu.builder import Builder
 from shark.kernels.cpu.evaluate import Point, evaluate
 from shark.kernels.kernel import Kernel
-from shark.runtime.tensors import Array
+from shark.runtime.weights import Matrices
 from shark.targets import CpuTarget
 
-_ELEMENTS_PER_STEP = 1 << 16
+_ELEMENTS_PER_WORK_GROUP = 8192
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,20 @@ class Operand:
     @property
     def batches(self) -> int:
         return self.batch.size if self.batch in self.source.variables else 1
+
+    def as_matrices(self) -> Matrices | None:
+        """The operand as a view of a weight, which can be packed once, ahead of any call."""
+        offset, weight = self.source.offset, self.source.tensor.weight
+        axes = []
+        for var in (self.batch, self.k, self.n):
+            strides = cuts(var, [offset]) if var is not self.batch or self.batches > 1 else [1]
+            if weight is None or strides is None:
+                return None
+            origin = dict.fromkeys((self.batch, self.k, self.n), 0)
+            first = offset.evaluate(origin)
+            digits = [(high // low, offset.evaluate({**origin, var: low}) - first) for low, high in pairwise(strides)]
+            axes.append(tuple(reversed(digits)))
+        return Matrices(str(weight), self.source.tensor.size, first, *axes)
 
 
 @dataclass(frozen=True)
@@ -48,36 +61,11 @@ class Panels:
         return ((batch * (self.count if self.batches > 1 else 0) + panel) * self.depth + k) * self.columns
 
 
-@dataclass(frozen=True)
-class PackedWeights:
-    """Packs once, when the weights are snapshotted."""
-
-    panels: Panels
-    operands: tuple[tuple[Operand, Array], ...]
-
-    @property
-    def nbytes(self) -> int:
-        return self.panels.tensor.size * 4
-
-    def write(self, destination: Array) -> None:
-        layout = self.panels
-        packed = destination.view(np.float32).reshape(layout.batches, layout.count, layout.depth, layout.columns)
-        batch, k = np.arange(layout.batches)[:, None, None], np.arange(layout.depth)[:, None]
-        panel = 0
-        for operand, weight in self.operands:
-            flat = np.ascontiguousarray(weight).reshape(-1).view(np.float32)
-            for start in range(0, operand.n.size, layout.columns):
-                n = np.arange(start, min(start + layout.columns, operand.n.size))
-                offsets = operand.source.offset.evaluate({operand.batch: batch, operand.k: k, operand.n: n})
-                packed[:, panel, :, : n.size] = flat[offsets]
-                panel += 1
-
-
 def pack_kernel(operand: Operand, panels: Panels, target: CpuTarget) -> Kernel:
     """Packs an operand that is known only at run time."""
     builder = Builder(target, [panels.tensor])
     columns, width = panels.columns, operand.n.size
-    share = min(panels.count, max(1, _ELEMENTS_PER_STEP // (8 * panels.depth * columns)))
+    share = min(panels.count, max(1, _ELEMENTS_PER_WORK_GROUP // (panels.depth * columns)))
     block = builder.work_group(ceil_div(panels.count, share))
     batch = builder.work_group(panels.batches)
     zeros = builder.broadcast(builder.constant(const(0)), columns)

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 from shark.annotate.assign import Assignment, Choice
@@ -13,14 +13,16 @@ from shark.graph.matmuls import Matmul, MatmulShape
 from shark.graph.read import Graph
 from shark.kernels.cpu.attention import MAX_KEYS, attention_kernel, rows_at_once
 from shark.kernels.cpu.matmul import matmul_kernel
-from shark.kernels.cpu.packing import Operand, PackedWeights, Panels, pack_kernel
+from shark.kernels.cpu.packing import Operand, Panels, pack_kernel
 from shark.kernels.cpu.rows import row_kernel
-from shark.kernels.cpu.tiles import Problem, Tiles, fitted_tiles, untuned_tiles
+from shark.kernels.cpu.tiles import Problem, Tiles, entry_for, fitted_tiles, untuned_tiles
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 from shark.kernels.fusion import fuse, split_k
 from shark.kernels.kernel import Kernel
+from shark.kernels.plan import Plan
+from shark.kernels.splice import splice
 from shark.runtime.dispatches import Dispatch
-from shark.runtime.tensors import Array
+from shark.runtime.weights import Packing
 from shark.targets import CpuTarget
 
 _MAX_SIDE_BY_SIDE = 4
@@ -41,12 +43,13 @@ class Group:
         return dataclasses.replace(self.matmuls[0].shape, n=sum(matmul.shape.n for matmul in self.matmuls))
 
 
-@dataclass
-class Plan:
-    steps: list[tuple[Kernel, Dispatch]] = field(default_factory=list)
-    packed: dict[str, PackedWeights] = field(default_factory=dict)
-    # For each shape that a config can address, the settings that its first op got.
-    settings: dict[MatmulShape, Dispatch] = field(default_factory=dict)
+def plan_cpu(graph: Graph, assignment: Assignment, target: CpuTarget, threads: int) -> Plan:
+    """Replaces all that it can in the graph's module by generated kernels."""
+    planner = Planner(target, threads)
+    for group in find_groups(graph, assignment):
+        planner.add(group, assignment.take(group.matmuls, group.joint_shape))
+    splice(graph.module, planner.kernels)
+    return planner.plan
 
 
 def find_groups(graph: Graph, assignment: Assignment) -> list[Group]:
@@ -64,7 +67,7 @@ def find_groups(graph: Graph, assignment: Assignment) -> list[Group]:
     open_groups: dict[object, dict[Tensor, Expr]] = {}
     for output, value in fuse(graph, keeps_together).items():
         form = form_of(output, value)
-        if isinstance(form, Contraction) and form.rhs.tensor.weight and not form.transposed:
+        if isinstance(form, Contraction) and _rhs(form).as_matrices() and not form.transposed:
             shape = matmuls[form.dot.serial].shape
             key = (form.lhs, form.batch, form.m, shape.b, shape.m, assignment.settings(form.dot.serial))
             group = open_groups.get(key)
@@ -81,14 +84,19 @@ def find_groups(graph: Graph, assignment: Assignment) -> list[Group]:
     return [Group(values, _matmuls_in(values, matmuls)) for values in groups]
 
 
+def _rhs(form: Contraction) -> Operand:
+    return Operand(form.rhs, form.batch, form.dot.over, form.n)
+
+
 def _matmuls_in(values: dict[Tensor, Expr], matmuls: Mapping[int, Matmul]) -> tuple[Matmul, ...]:
     return tuple(matmuls[serial] for serial in dict.fromkeys(dot.serial for dot in find(Dot, *values.values())))
 
 
 class Planner:
-    def __init__(self, weights: Mapping[str, Array], target: CpuTarget, threads: int) -> None:
+    def __init__(self, target: CpuTarget, threads: int) -> None:
         self.plan = Plan()
-        self._weights, self._target, self._threads = weights, target, threads
+        self.kernels: list[tuple[Kernel, str]] = []
+        self._target, self._threads = target, threads
         self._panels: dict[object, Panels] = {}
 
     def add(self, group: Group, choices: Sequence[Choice | None]) -> None:
@@ -102,11 +110,19 @@ class Planner:
         else:
             self._add_matmuls(group, choices)
 
+    def _add_kernel(self, kernel: Kernel, row: Dispatch) -> None:
+        label = f"shark.{len(self.kernels)}"
+        self.kernels.append((kernel, label))
+        self.plan.rows[label] = row
+
+    def _record(self, shape: MatmulShape, tiles: Tiles, parts: int = 1, transposed: bool = False) -> None:
+        self.plan.entries.setdefault(shape, []).append(entry_for(tiles, shape.b * parts > 1, parts, transposed))
+
     def _add_rows(self, form: RowProgram) -> None:
         kernel = row_kernel(form, self._target)
         length = next((node.over.size for node in find(Reduce, form.value) if not form.reduces_rows), None)
         shape = f"{form.output.size}x{length}" if length else f"{form.row.size}x{form.column.size}"
-        self.plan.steps.append((kernel, Dispatch(kernel.name, shape, "untuned")))
+        self._add_kernel(kernel, Dispatch(kernel.name, shape, "untuned"))
 
     def _add_matmuls(self, group: Group, choices: Sequence[Choice | None]) -> None:
         choice = choices[0]
@@ -119,13 +135,13 @@ class Planner:
         first = forms[0]
         problem = Problem(first.batch.size, first.m.size, tuple(f.n.size for f in forms), first.dot.over.size)
         tiles, notes = self._tiles(choice, problem, first.transposed)
-        panels = self._pack([Operand(f.rhs, f.batch, f.dot.over, f.n) for f in forms], tiles.columns)
+        panels = self._pack([_rhs(form) for form in forms], tiles.columns)
         shape = group.joint_shape or group.matmuls[0].shape
         row = _row(shape, tiles, group, choices, notes, parts)
         if len(forms) > 1:
             row = dataclasses.replace(row, op=f"{len(forms)} matmuls as one")
-        self.plan.settings.setdefault(shape, _row(shape, tiles, group, choices, notes, parts, first.transposed))
-        self.plan.steps.append((matmul_kernel(forms, panels, tiles, self._target), row))
+        self._record(shape, tiles, parts, first.transposed)
+        self._add_kernel(matmul_kernel(forms, panels, tiles, self._target), row)
         for output, value in sums.items():
             self._add_rows(cast(RowProgram, form_of(output, value)))
 
@@ -145,12 +161,12 @@ class Planner:
                 notes.append("fused attention has one M tile and takes N and K whole")
         notes = [note for note in dict.fromkeys([*notes, *more]) if not note.startswith("tile ")]
         keys = self._pack([Operand(cast(Load, form.scores.rhs), mix.batch, depth, key)], first.columns)
-        values = self._pack([Operand(mix.rhs, mix.batch, key, mix.n)], second.columns)
+        values = self._pack([_rhs(mix)], second.columns)
         for matmul, tiles in zip(group.matmuls, (first, second), strict=True):
-            self.plan.settings.setdefault(matmul.shape, _row(matmul.shape, tiles, group, choices, notes))
+            self._record(matmul.shape, tiles)
         notes.append(f"second vector tile {second.rows}x{second.columns}x{second.unroll}")
         row = dataclasses.replace(_row(group.matmuls[0].shape, first, group, choices, notes), op="attention")
-        self.plan.steps.append((attention_kernel(form, keys, values, first, second, self._target), row))
+        self._add_kernel(attention_kernel(form, keys, values, first, second, self._target), row)
 
     def _attention_share(self, mix: Contraction, rows: int) -> tuple[int, int]:
         blocks = ceil_div(16 * self._threads if self._threads > 1 else 1, mix.batch.size)
@@ -159,20 +175,21 @@ class Planner:
     def _tiles(self, choice: Choice | None, problem: Problem, transposed: bool = False) -> tuple[Tiles, list[str]]:
         if choice is None:
             return untuned_tiles(problem, self._target, self._threads), []
-        return fitted_tiles(choice.entry, problem, self._target, self._threads, transposed=transposed, foreign=choice.foreign)
+        return fitted_tiles(
+            choice.entry, problem, self._target, self._threads, transposed=transposed, foreign=choice.foreign
+        )
 
     def _pack(self, operands: list[Operand], columns: int) -> Panels:
         key = (*operands, columns)
         if key not in self._panels:
             panels = self._panels[key] = Panels.for_operands(operands, columns)
-            if names := [operand.source.tensor.weight for operand in operands if operand.source.tensor.weight]:
-                layout = repr([(o.source.offset, o.batch.size, o.k.size, o.n.size) for o in operands]) + str(columns)
-                panels.tensor.weight = f"{'_'.join(names)}_{hashlib.sha256(layout.encode()).hexdigest()[:12]}"
-                sources = tuple(zip(operands, (self._weights[name] for name in names), strict=True))
-                self.plan.packed[panels.tensor.weight] = PackedWeights(panels, sources)
+            if parts := tuple(filter(None, (operand.as_matrices() for operand in operands))):
+                packing = Packing(columns, parts)
+                panels.tensor.weight = f"packed_{hashlib.sha256(repr(packing).encode()).hexdigest()[:16]}"
+                self.plan.packings[panels.tensor.weight] = packing
             else:
                 shape = f"{panels.batches} x {panels.depth}x{operands[0].n.size}".removeprefix("1 x ")
-                self.plan.steps.append((pack_kernel(operands[0], panels, self._target), Dispatch("pack", shape, "untuned")))
+                self._add_kernel(pack_kernel(operands[0], panels, self._target), Dispatch("pack", shape, "untuned"))
         return self._panels[key]
 
 
@@ -183,7 +200,6 @@ def _row(
     choices: Sequence[Choice | None],
     notes: list[str],
     parts: int = 1,
-    transposed: bool = False,
 ) -> Dispatch:
     batch = (tiles.batch,) if shape.b * parts > 1 else ()
     entries = tuple(dict.fromkeys(choice.number for choice in choices if choice))
@@ -194,7 +210,7 @@ def _row(
         entries=entries,
         matmuls=len(group.matmuls),
         pipeline="CPU",
-        work_group_tile_sizes=(*batch, *((tiles.n, tiles.m) if transposed else (tiles.m, tiles.n)), tiles.k),
+        work_group_tile_sizes=(*batch, tiles.m, tiles.n, tiles.k),
         vector_tile_sizes=(tiles.rows, tiles.columns, tiles.unroll),
         split_k=parts,
         notes=tuple(notes),

@@ -4,7 +4,20 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from shark.graph.expr import IDENTITIES, Expr, Load, Op, Reduce, Tensor, apply, const, find, load, replace, walk
+from shark.graph.expr import (
+    IDENTITIES,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Tensor,
+    apply,
+    const,
+    find,
+    load,
+    replace,
+    walk,
+)
 from shark.graph.index import Index, Var, ceil_div
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
@@ -41,7 +54,16 @@ def row_kernel(form: RowProgram, target: CpuTarget) -> Kernel:
         if is_whole_rows:
             point = point.at(column, Index.of(0)) if column.size == 1 else point
             value = run_reductions(builder, point, value, new_row)
-        write_row(builder, point, value, column, form.output, row.index * column.size + column.index, column_block, width)
+        write_row(
+            builder,
+            point,
+            value,
+            column,
+            form.output,
+            row.index * column.size + column.index,
+            column_block,
+            width,
+        )
     return builder.finish("rows" if reductions else "elementwise")
 
 
@@ -105,7 +127,9 @@ def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, 
     hoist(builder, [point], node.body, over)
     is_extreme = math.isinf(IDENTITIES[node.combiner])
     left, right = (load(Tensor(1, "f32"), Index.of(0)) for _ in range(2))
-    combiner = vector_math.quick_extreme(node.combiner, right, left) if is_extreme else apply(node.combiner, left, right)
+    combiner = (
+        vector_math.quick_extreme(node.combiner, right, left) if is_extreme else apply(node.combiner, left, right)
+    )
 
     def combine(total: Value, term: Value) -> Value:
         return evaluate(builder, [Point({}, None, {left: total, right: term})], combiner)[0]
@@ -116,7 +140,7 @@ def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, 
         for saved, row in saves.items():
             for piece in points:
                 store(builder, piece, piece.values[saved], row.tensor, row.offset)
-        return [builder.broadcast(v, p.lane and p.lane.size) for v, p in zip(values, points, strict=True)]
+        return [builder.broadcast(v, p.lanes) for v, p in zip(values, points, strict=True)]
 
     def merged(values: Sequence[Value]) -> Value:
         """Unlike `combine`, this keeps a NaN on either side."""

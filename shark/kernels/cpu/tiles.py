@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shark.annotate.config import Entry
+from shark.annotate.config import MAX_TILE, Entry
 from shark.graph.index import ceil_div
 from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 
 MAX_UNROLL = 16
 _MAX_ROWS = 16
-_FMA_LATENCY = 4  # cycles, with two FMAs and two loads started in each
+_FMA_LATENCY = 4.5  # in practice, in cycles that each start two FMAs and two loads
 _LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
 _MAX_DEPTH = 1536
 _MIN_WORK_GROUP_FMAS = 1 << 19  # about 10 microseconds
@@ -58,14 +58,14 @@ def cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarget
 
     def tile(height: int) -> float:
         # Loads mostly overlap the arithmetic. What they still cost favours square tiles.
-        return max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY) + (height + vectors) / 50
+        return max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY) + (height + vectors) / 20
 
     last = tile(problem.m % rows) if problem.m % rows else 0
     return (problem.m // rows * tile(rows) + last) * problem.panels(columns)
 
 
 def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: tuple[int, int] | None = None) -> Tiles:
-    rows, columns = registers or min(register_tiles(target), key=lambda t: cycles_per_step(problem, *t, target))
+    rows, columns = registers or min(register_tiles(target), key=lambda t: cycles_per_step(problem, t[0], t[1], target))
     rows = min(rows, problem.m)
     k = _even_share(problem.k, _MAX_DEPTH, 16)
     m = _even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
@@ -107,11 +107,24 @@ def fitted_tiles(
         if foreign:
             m = ceil_div(m, tiles.rows) * tiles.rows
         n = min(ceil_div(n, tiles.columns), problem.panels(tiles.columns)) * tiles.columns
-        tiles = dataclasses.replace(tiles, batch=min(batch, problem.batch), m=min(m, problem.m), n=n, k=min(k, problem.k))
+        tiles = dataclasses.replace(
+            tiles, batch=min(batch, problem.batch), m=min(m, problem.m), n=n, k=min(k, problem.k)
+        )
         tiles = _within_scratch(tiles, problem)
         if asked != (tiles.batch, tiles.m, tiles.n, tiles.k):
             notes.append(f"tile {_spelt(entry.work_group_tile_sizes)} fitted to the op and the vector tile")
     return tiles, notes
+
+
+def entry_for(tiles: Tiles, is_batched: bool, split_k: int = 1, transposed: bool = False) -> Entry:
+    """The entry that asks for `tiles`."""
+    m, n = (tiles.n, tiles.m) if transposed else (tiles.m, tiles.n)
+    return Entry(
+        pipeline="CPU",
+        work_group_tile_sizes=[min(size, MAX_TILE) for size in [tiles.batch] * is_batched + [m, n, tiles.k]],
+        vector_tile_sizes=[tiles.rows, tiles.columns, tiles.unroll],
+        split_k=split_k,
+    )
 
 
 def _within_scratch(tiles: Tiles, problem: Problem) -> Tiles:

@@ -1,0 +1,1 @@
+"""GPU matmuls, through IREE's own codegen with the config's settings attached."""

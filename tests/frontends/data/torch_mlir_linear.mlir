@@ -1,0 +1,26 @@
+module {
+  func.func @main(%arg0: !torch.vtensor<[3,16],f32>) -> !torch.vtensor<[3,8],f32> {
+    %0 = torch.vtensor.literal(dense_resource<torch_tensor_8_torch.float32> : tensor<8xf32>) : !torch.vtensor<[8],f32>
+    %1 = torch.vtensor.literal(dense_resource<torch_tensor_8_16_torch.float32> : tensor<8x16xf32>) : !torch.vtensor<[8,16],f32>
+    %int1 = torch.constant.int 1
+    %int0 = torch.constant.int 0
+    %2 = torch.prim.ListConstruct %int1, %int0 : (!torch.int, !torch.int) -> !torch.list<int>
+    %3 = torch.aten.permute %1, %2 : !torch.vtensor<[8,16],f32>, !torch.list<int> -> !torch.vtensor<[16,8],f32>
+    %4 = torch.aten.mm %arg0, %3 : !torch.vtensor<[3,16],f32>, !torch.vtensor<[16,8],f32> -> !torch.vtensor<[3,8],f32>
+    %5 = torch.aten.mul.Scalar %4, %int1 : !torch.vtensor<[3,8],f32>, !torch.int -> !torch.vtensor<[3,8],f32>
+    %6 = torch.aten.mul.Scalar %0, %int1 : !torch.vtensor<[8],f32>, !torch.int -> !torch.vtensor<[8],f32>
+    %7 = torch.aten.add.Tensor %5, %6, %int1 : !torch.vtensor<[3,8],f32>, !torch.vtensor<[8],f32>, !torch.int -> !torch.vtensor<[3,8],f32>
+    %8 = torch.aten.relu %7 : !torch.vtensor<[3,8],f32> -> !torch.vtensor<[3,8],f32>
+    return %8 : !torch.vtensor<[3,8],f32>
+  }
+}
+
+{-#
+  dialect_resources: {
+    builtin: {
+      torch_tensor_8_torch.float32: "0x040000000000003F0000003F0000003F0000003F0000003F0000003F0000003F0000003F",
+      torch_tensor_8_16_torch.float32: "0x04000000000080BF00007CBF000078BF000074BF000070BF00006CBF000068BF000064BF000060BF00005CBF000058BF000054BF000050BF00004CBF000048BF000044BF000040BF00003CBF000038BF000034BF000030BF00002CBF000028BF000024BF000020BF00001CBF000018BF000014BF000010BF00000CBF000008BF000004BF000000BF0000F8BE0000F0BE0000E8BE0000E0BE0000D8BE0000D0BE0000C8BE0000C0BE0000B8BE0000B0BE0000A8BE0000A0BE000098BE000090BE000088BE000080BE000070BE000060BE000050BE000040BE000030BE000020BE000010BE000000BE0000E0BD0000C0BD0000A0BD000080BD000040BD000000BD000080BC000000000000803C0000003D0000403D0000803D0000A03D0000C03D0000E03D0000003E0000103E0000203E0000303E0000403E0000503E0000603E0000703E0000803E0000883E0000903E0000983E0000A03E0000A83E0000B03E0000B83E0000C03E0000C83E0000D03E0000D83E0000E03E0000E83E0000F03E0000F83E0000003F0000043F0000083F00000C3F0000103F0000143F0000183F00001C3F0000203F0000243F0000283F00002C3F0000303F0000343F0000383F00003C3F0000403F0000443F0000483F00004C3F0000503F0000543F0000583F00005C3F0000603F0000643F0000683F00006C3F0000703F0000743F0000783F00007C3F"
+    }
+  }
+#-}
+

@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_close, normal, ops
+
+import shark
+
+WEIGHT = normal(16, 12)
+DENSE = f'dense<"0x{WEIGHT.tobytes().hex()}"> : tensor<16x12xf32>'
+LINALG = f"""
+func.func @predict(%x: tensor<5x16xf32>) -> tensor<5x12xf32> {{
+  %w = arith.constant {DENSE}
+  %zeros = arith.constant dense<0.0> : tensor<5x12xf32>
+  %y = linalg.matmul ins(%x, %w : tensor<5x16xf32>, tensor<16x12xf32>)
+      outs(%zeros : tensor<5x12xf32>) -> tensor<5x12xf32>
+  return %y : tensor<5x12xf32>
+}}"""
+STABLEHLO = f"""
+func.func @main(%x: tensor<5x16xf32>) -> tensor<5x12xf32> {{
+  %w = stablehlo.constant {DENSE}
+  %y = stablehlo.dot %x, %w : (tensor<5x16xf32>, tensor<16x12xf32>) -> tensor<5x12xf32>
+  return %y : tensor<5x12xf32>
+}}"""
+
+
+@pytest.mark.parametrize(
+    "text", [LINALG, STABLEHLO, "\ufeff" + LINALG.replace("\n", "\r\n")], ids=["linalg", "hlo", "notepad"]
+)
+def test_a_files_constants_are_packed_like_weights(tmp_path, text):
+    (tmp_path / "model.mlir").write_bytes(text.encode())
+    runner, x = shark.SharkRunner(tmp_path / "model.mlir"), normal(5, 16)
+    assert_close(runner.forward((x,)), x @ WEIGHT)
+    assert ops(runner) == ["matmul"]
+
+
+def test_a_file_from_the_torch_mlir_package():
+    """tests/frontends/data/make_torch_mlir.py wrote the file."""
+    x, weight = normal(3, 16), np.arange(128, dtype=np.float32).reshape(8, 16) / 64 - 1
+    runner = shark.SharkRunner(Path(__file__).parent / "data" / "torch_mlir_linear.mlir", (x,))
+    assert_close(runner.forward((x,)), np.maximum(x @ weight.T + 0.5, 0))
+    assert ops(runner) == ["matmul"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("func.func @main(\n  oops", r'model.mlir":[12]:\d'),
+        ("", "public functions"),
+        ("func.func @main(%x: i32) -> i32 { return %x : i32 }", "ranked tensor"),
+    ],
+)
+def test_bad_files_are_explained(tmp_path, text, message):
+    (tmp_path / "model.mlir").write_text(text)
+    with pytest.raises(shark.ModelError, match=message):
+        shark.SharkRunner(tmp_path / "model.mlir")

@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, normal
+
+from shark.cli import main
+
+X = normal(6, 32)
+
+
+@pytest.fixture
+def expected(tmp_path, monkeypatch):
+    """Leaves model.pt2, x.npy and x.npz in the current folder."""
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU(), torch.nn.Linear(48, 16))
+    torch.export.save(torch.export.export(model, (torch.as_tensor(X),)), "model.pt2")
+    np.save("x.npy", X)
+    np.savez("x.npz", input=X)
+    return model(torch.as_tensor(X)).detach()
+
+
+@pytest.mark.parametrize("inputs", [["x.npy"], ["--inputs", "x.npz"], ["input=x.npy"]])
+def test_run(expected, inputs, capsys):
+    assert main(["run", "model.pt2", *inputs, "-o", "y.npz"]) == 0
+    assert "output: float32[6, 16]" in capsys.readouterr().out
+    assert_close(np.load("y.npz")["output"], expected)
+
+
+def test_inspect_writes_a_config_that_can_be_edited_and_used(expected, capsys):
+    assert main(["inspect", "model.pt2", "x.npy", "--output", "config.json"]) == 0
+    assert "6x48x32" in capsys.readouterr().out
+    config = json.loads(Path("config.json").read_text())
+    config["options"][1]["work_group_tile_sizes"][2] = 7
+    Path("config.json").write_text(json.dumps(config))
+    assert main(["inspect", "model.pt2", "x.npy", "--model-config-path", "config.json", "-o", "again.json"]) == 0
+    assert json.loads(Path("again.json").read_text()) == config
+    assert "notes" not in capsys.readouterr().out
+
+
+def test_compile_writes_files_that_irees_own_tool_runs(expected):
+    assert main(["compile", "model.pt2", "x.npy", "-o", "model.vmfb", "--save_mlir", "model.mlir"]) == 0
+    assert "flow.dispatch" in Path("model.mlir").read_text()
+    tool = Path(sys.executable).with_name("iree-run-module")
+    files = ["--module=model.vmfb", "--parameters=model=model.irpa", "--input=@x.npy", "--output=@y.npy"]
+    subprocess.run([tool, "--function=main", "--device=local-sync", *files], check=True)
+    assert_close(np.load("y.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.mlir", "x.npy"], "no model at"),
+        (["model.pt2", "absent.npy"], "No such file"),
+        (["model.pt2", "model.txt"], "not a whole .npy"),
+        (["model.pt2", "x.npy", "--model_config_path=model.txt"], "line 1, column 1"),
+        (["model.pt2", "x.npy", "-o", "x.npy/y.npz"], "Cannot write"),
+    ],
+)
+def test_errors_are_one_message(expected, arguments, message, capsys):
+    Path("model.txt").write_text("text")
+    assert main(["run", *arguments]) == 1
+    assert message in capsys.readouterr().err
