@@ -16,7 +16,9 @@ from shark.errors import (
 
 if TYPE_CHECKING:
     from shark.runner import SharkRunner
+    from shark.runtime.compiled_model import load
     from shark.shark_inference import SharkInference
+    from shark.tuning.tuner import tune
 
 __all__ = [
     "CompileError",
@@ -29,10 +31,17 @@ __all__ = [
     "SharkInference",
     "SharkRunner",
     "VerificationError",
+    "load",
+    "tune",
 ]
 
 # Loaded on first use, so that `import shark` needs no compiler.
-_HOMES = {"SharkRunner": "shark.runner", "SharkInference": "shark.shark_inference"}
+_HOMES = {
+    "SharkRunner": "shark.runner",
+    "SharkInference": "shark.shark_inference",
+    "load": "shark.runtime.compiled_model",
+    "tune": "shark.tuning.tuner",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,32 +9,52 @@ import numpy as np
 
 from shark import pipeline
 from shark.annotate.config import Config
+from shark.annotate.reading import read_config
 from shark.array_files import read_inputs, write_outputs
-from shark.command_line import add_flag, add_runner_flags, run_command, runner_options, step
-from shark.errors import InputError
-from shark.files import write_atomically
+from shark.command_line import (
+    add_flag,
+    add_runner_flags,
+    add_tuning_flags,
+    run_command,
+    runner_options,
+    step,
+    whole_number,
+)
+from shark.errors import InputError, SharkError
+from shark.files import check_writable, write_atomically
 from shark.frontends import frontend_of, read_model
-from shark.runner import SharkRunner, prepare
+from shark.runner import SharkRunner, prepare, saved_config
+from shark.runtime.compiled_model import load
 from shark.runtime.dispatches import Dispatches
+from shark.runtime.saved import SUFFIX
 from shark.runtime.tensors import TensorSpec
 from shark.runtime.tree import Tree
 from shark.tables import Table
+from shark.targets import GpuTarget
+from shark.tuning import offline
+from shark.tuning.space import starting_entries
+from shark.tuning.trials import Workshop
+from shark.tuning.tuner import tune
 
 
 def compile_model(options: argparse.Namespace) -> None:
-    """Compile a model, check it against its framework, and write the binary."""
+    """Compile a model, check it against its framework, and save it."""
+    output = options.output or Path(options.model).resolve().with_suffix(SUFFIX).name
+    check_writable(output)
     runner = _runner(options, _inputs(options), options.compile_only)
-    output = options.output or Path(options.model).resolve().with_suffix(".vmfb").name
-    runner.save_vmfb(output)
+    runner.save_vmfb(output) if output.lower().endswith(".vmfb") else runner.save(output)
     if options.save_mlir:
         runner.save_mlir(options.save_mlir)
     print(f"{runner.dispatches}\n\nWrote {output}")
 
 
 def run_model(options: argparse.Namespace) -> None:
-    """Compile a model and run it on the inputs."""
+    """Run a model on the inputs, compiling it first unless it is a saved one."""
     inputs = _inputs(options)
-    runner = _runner(options, inputs)
+    if frontend_of(options.model) == "saved" and not (options.model_config_path or options.target):
+        runner = load(options.model, options.device, threads=options.threads)
+    else:
+        runner = _runner(options, inputs)
     signature = runner.executable.signature
     if inputs is None and signature.inputs:
         raise InputError(f"Give the model's inputs ({', '.join(signature.input_names)}) as .npy or .npz files.")
@@ -46,10 +66,29 @@ def run_model(options: argparse.Namespace) -> None:
 
 
 def inspect_model(options: argparse.Namespace) -> None:
-    """List a model's tunable ops, and write the current choices as a config to edit."""
+    """List a model's tunable ops, and write the current choices as a keyed config to edit."""
+    config = read_config(options.model_config_path) if options.model_config_path else None
+    if options.model:
+        config = _inspect_ops(options, config)
+    elif config is None or any(entry.match is None for entry in config.options):
+        raise SharkError("Give the model too. Only a config whose entries name their shapes can be read alone.")
+    elif not options.output:
+        print(config.to_json())
+    if options.output and config:
+        write_atomically(options.output, config.to_json())
+        print(f"\nWrote {options.output}")
+
+
+def _inspect_ops(options: argparse.Namespace, config: Config | None) -> Config:
+    # Nothing runs, so a GPU's config needs no GPU.
+    pipelines = "".join(entry.pipeline for entry in config.options) if config else ""
+    if options.device is None and ("GPU" in pipelines or "SPIRV" in pipelines):
+        options.device, arch = ("vulkan", "rdna3") if "SPIRV" in pipelines else ("cuda", "sm_80")
+        options.target = options.target or arch
     device, compiler, config = prepare(**runner_options(options), compile_only=True)
     with step("Reading the model"):
         program = read_model(options.model, _inputs(options), compiler)
+        config = config or saved_config(program, compiler.target)
         planned = pipeline.plan(pipeline.lower(program, compiler), config, compiler.target, device.threads)
     rows = []
     for shape, count in Counter(planned.matmuls).items():
@@ -57,9 +96,44 @@ def inspect_model(options: argparse.Namespace) -> None:
         rows.append([str(count), shape.op, shape.dimensions, ", ".join(places[:8]) + ", ..." * (count > 8)])
     print(Table(["count", "op", "shape (MxNxK)", "places in a positional config"], rows))
     print(f"\nThey run as:\n{Dispatches(row for row in planned.plan.rows.values() if row.matmuls)}")
-    if options.output:
-        write_atomically(options.output, Config.keyed(planned.plan.entries, compiler.target).to_json())
-        print(f"\nWrote {options.output}")
+    entries = planned.plan.entries
+    if isinstance(compiler.target, GpuTarget) and not config:
+        print("IREE chooses these settings itself, so the config has legal ones to start from.")
+        entries = {shape: starting_entries(shape, compiler.target) for shape in planned.matmuls}
+    return Config.keyed({shape: own for shape, own in entries.items() if own}, compiler.target)
+
+
+def tune_model(options: argparse.Namespace) -> None:
+    """Search for the config that runs a model fastest."""
+    output = options.output or "config.json"
+    if not (options.bundle or options.timings):
+        settings = runner_options(options)
+        del settings["repro_dir"]
+        tune(
+            options.model,
+            _inputs(options),
+            budget_s=options.budget_s,
+            output=output,
+            tensor_cores=options.tensor_cores,
+            ray=options.ray,
+            **settings,
+        )
+        print(f"Wrote {output}")
+        return
+    device, compiler, _ = prepare(**runner_options(options), compile_only=True)
+    with step("Compiling for the device"):
+        workshop = Workshop(read_model(options.model, _inputs(options), compiler), compiler, device.threads)
+        result = None
+        if options.timings:
+            result = offline.take_timings(workshop, options.timings, options.tensor_cores, options.bundle)
+        else:
+            offline.write_candidates(workshop, device.threads, options.candidates, options.tensor_cores, options.bundle)
+    if result:
+        write_atomically(output, result.config.to_json())
+        print(f"{result}\nWrote {output}")
+    else:
+        print(f"Wrote {options.bundle}. On the device, run: python -m shark.bundle {options.bundle} -o timings.json")
+        print("Then repeat this command with --timings timings.json")
 
 
 def _inputs(options: argparse.Namespace) -> object:
@@ -84,7 +158,8 @@ def _parser() -> argparse.ArgumentParser:
     def add_command(name: str, action: Callable[[argparse.Namespace], None], output: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
-        command.add_argument("model", help="a SavedModel folder, or a .keras, .pt2 or .mlir file")
+        kinds = "a SavedModel folder, or a .keras, .pt2, .mlir or .shark file"
+        command.add_argument("model", nargs="?" if name == "inspect" else None, help=kinds)
         command.add_argument("files", nargs="*", metavar="INPUT", help="x.npy, name=x.npy or all.npz")
         add_flag(
             command,
@@ -100,7 +175,9 @@ def _parser() -> argparse.ArgumentParser:
         add_runner_flags(command)
         return command
 
-    compiling = add_command("compile", compile_model, "the binary (default: the model's name, with .vmfb)")
+    compiling = add_command(
+        "compile", compile_model, "a .shark file (default: the model's name), or a .vmfb for IREE's tools"
+    )
     add_flag(
         compiling,
         "compile_only",
@@ -118,6 +195,14 @@ def _parser() -> argparse.ArgumentParser:
             help="do not compare with the framework",
         )
     add_command("inspect", inspect_model, "the config to write")
+    tuning = add_command("tune", tune_model, "the config to write (default: config.json)")
+    add_tuning_flags(tuning)
+    add_flag(tuning, "ray", metavar="ADDRESS", help="run the trials on this Ray cluster")
+    add_flag(tuning, "bundle", metavar="FILE", help="write the trials here, for a device that has only the runtime")
+    add_flag(tuning, "timings", metavar="FILE", help="what running that bundle wrote")
+    add_flag(
+        tuning, "candidates", type=whole_number(1), default=40, help="in a bundle, for each dispatch (default: 40)"
+    )
     return parser
 
 

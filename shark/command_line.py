@@ -9,9 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
-from rich.markup import escape
-
 from shark.errors import SharkError
 
 
@@ -30,20 +27,29 @@ def whole_number(minimum: int) -> Callable[[str], int]:
 
 
 def add_runner_flags(parser: argparse.ArgumentParser) -> None:
-    add_flag(parser, "device", default="cpu", help="where the model runs (default: cpu)")
+    add_flag(parser, "device", help="cpu (the default), cuda or gpu, cuda:N, vulkan or vulkan:N")
     add_flag(parser, "model_config_path", metavar="FILE", help="a tuning file")
     add_flag(parser, "threads", type=whole_number(1), help="CPU threads (default: all that this process may use)")
     add_flag(parser, "target", help="the architecture to build for (default: the device's own)")
     add_flag(parser, "repro_dir", metavar="FOLDER", help="where a compiler failure leaves its files")
 
 
+def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "budget_s", type=float, default=60.0, help="seconds to tune for (default: 60)")
+    add_flag(parser, "tensor_cores", action="store_true", help="let the tuner narrow f32 operands to f16 on a GPU")
+
+
 def runner_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("device", "model_config_path", "threads", "target", "repro_dir")}
+    given = {name: getattr(options, name) for name in ("model_config_path", "threads", "target", "repro_dir")}
+    return {"device": options.device or "cpu", **given}
 
 
 @contextmanager
 def step(description: str) -> Iterator[None]:
     """Shows progress on standard error: a spinner in a terminal, and then the time taken."""
+    from rich.console import Console  # A bundle runs on machines that lack it.
+    from rich.markup import escape
+
     console, start = Console(stderr=True, highlight=False, soft_wrap=True), time.perf_counter()
     if not console.is_terminal:
         console.print(f"{description}...", markup=False)

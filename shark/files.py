@@ -36,3 +36,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def write_atomically(path: PathLike, content: str | bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def check_writable(path: PathLike) -> None:
+    """Fails now, and not after the work whose result goes there."""
+    destination = Path(path).expanduser()
+    if destination.is_dir():
+        raise SharkError(f"Cannot write {path}: it is a folder. Name a file.")
+    with replacing(probe := destination.parent / f".{uuid.uuid4().hex}") as scratch:
+        scratch.touch()
+    probe.unlink()

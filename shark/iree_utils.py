@@ -13,13 +13,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from iree.compiler import ir
+from iree.compiler import ir, version
 from iree.compiler.tools.binaries import find_tool
 
+from shark import compile_cache
 from shark.errors import CompileError
 from shark.files import PathLike, cache_dir, write_atomically
 from shark.targets import GpuTarget, Target
 
+VERSION = f"{version.VERSION} {version.REVISIONS}"
 TIMEOUT_S = 600.0
 
 _COMMON_FLAGS = (
@@ -49,6 +51,8 @@ class Compiler:
     repro_dir: PathLike | None = None
     timeout_s: float = TIMEOUT_S
     cuda_graphs: bool = False
+    caches: bool = True
+    reproduces: bool = True  # Without this, a failure leaves no files.
 
     def advance(self, source: bytes, start: str | None, stop: str) -> bytes:
         """Takes IR from IREE's phase `start` (None for a frontend's IR) to the phase `stop`."""
@@ -70,7 +74,14 @@ class Compiler:
         resume = [f"--compile-from={start}"] if start else []
         if self.cuda_graphs:  # A CUDA graph cannot have its buffers bound late.
             flags = [*flags, "--iree-hal-indirect-command-buffers=false"]
-        return self._run("iree-compile", source, [*target_flags(self.target), *_COMMON_FLAGS, *resume, *flags])
+        flags = [*target_flags(self.target), *_COMMON_FLAGS, *resume, *flags]
+        key = [VERSION.encode(), "\n".join(flags).encode(), source]
+        output = compile_cache.lookup(key) if self.caches else None
+        if output is None:
+            output = self._run("iree-compile", source, flags)
+            if self.caches:
+                compile_cache.store(key, output)
+        return output
 
     def _run(self, tool: str, source: bytes, flags: list[str]) -> bytes:
         try:
@@ -86,6 +97,8 @@ class Compiler:
             outcome = f"crashed ({signal.strsignal(-done.returncode)})" if crashed else "failed"
             log = done.stderr
         diagnostics = log.decode(errors="replace")
+        if not self.reproduces:
+            raise CompileError(f"IREE's compiler {outcome}{_first_error(diagnostics)}")
         folder = self._write_reproducer(tool, source, flags, diagnostics)
         raise CompileError(
             f"IREE's compiler {outcome}{_first_error(diagnostics)}\n"

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from shark.annotate.assign import Assignment
 from shark.annotate.config import Config
 from shark.annotate.readback import read_dispatches
@@ -59,7 +61,13 @@ def generate_code(planned: Planned, compiler: Compiler) -> tuple[bytes, Dispatch
     return compiler.finish(source, "executable-configurations"), read_dispatches(module, rows)
 
 
-def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:
+def build_without_weights(planned: Planned, program: Program, compiler: Compiler) -> Executable:
+    """The weights are laid out, but have no memory yet."""
     binary, dispatches = generate_code(planned, compiler)
-    weights = Weights.snapshot(planned.weights, planned.plan.packings, program.weights)
-    return Executable(binary, program.entry_point, weights, program.signature, compiler.target, dispatches)
+    packings = {name: packing for name, packing in planned.plan.packings.items() if name in planned.weights}
+    layout = Weights(np.empty(0, np.uint8), dict.fromkeys(planned.weights, (0, 0)), packings)
+    return Executable(binary, program.entry_point, layout, program.signature, compiler.target, dispatches)
+
+
+def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:
+    return build_without_weights(planned, program, compiler).with_weights(program.weights)

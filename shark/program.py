@@ -21,6 +21,7 @@ class Program:
     reference: Callable[[list[Array]], list[Array]] | None = None  # runs the model in its framework
     returns: str = "numpy"  # the kind of tensor that the model gives for NumPy inputs
     entry_point: str = "main"
+    config: str | None = None  # the JSON that a saved model was built with
 
 
 def load_weight(module: ir.Module, name: str, tensor_type: ir.Type, declare: bool = True) -> ir.Value:

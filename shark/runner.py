@@ -1,14 +1,22 @@
 """SharkRunner: calls the stages in order."""
 
+import warnings
+
 from shark import pipeline
 from shark.annotate.assign import check_device
 from shark.annotate.config import Config
 from shark.annotate.reading import read_config
+from shark.errors import ConfigWarning
 from shark.files import PathLike, write_atomically
 from shark.frontends import read_model
 from shark.iree_utils import Compiler, parse
+from shark.program import Program
 from shark.runtime.compiled_model import CompiledModel
 from shark.runtime.devices import Device
+from shark.runtime.executable import Executable
+from shark.runtime.saved import Source
+from shark.runtime.session import Session
+from shark.targets import Target
 from shark.verify import NARROWED, relative_error, verify_outputs
 
 
@@ -25,10 +33,35 @@ def prepare(
     compiler = Compiler(where.target(target), repro_dir)
     if not compile_only:
         where.require(compiler.target)
-    config = None if model_config_path is None else read_config(model_config_path)
+    return where, compiler, checked_config(model_config_path, compiler.target)
+
+
+def checked_config(path: PathLike | None, target: Target) -> Config | None:
+    config = None if path is None else read_config(path)
     if config:
-        check_device(config, compiler.target)
-    return where, compiler, config
+        check_device(config, target)
+    return config
+
+
+def verify_against_framework(session: Session, executable: Executable, program: Program) -> float:
+    """Returns the largest relative error on the example inputs."""
+    assert program.reference
+    actual = executable.signature.checked_outputs(session.run(program.example))
+    expected = program.reference(program.example)
+    narrows = any(row.narrowed for row in executable.dispatches)
+    verify_outputs(executable.signature.output_names, actual, expected, NARROWED if narrows else 0)
+    return max(map(relative_error, actual, expected))
+
+
+def saved_config(program: Program, target: Target) -> Config | None:
+    """The config that a saved model was built with, unless it is now built for another kind of device."""
+    config = Config.model_validate_json(program.config) if program.config else None
+    if config and any((entry.pipeline == "CPU") != (target.device == "cpu") for entry in config.options):
+        warnings.warn(
+            f"The saved model's config is not for {target.device}, so it is untuned there.", ConfigWarning, stacklevel=3
+        )
+        return None
+    return config
 
 
 class SharkRunner(CompiledModel):
@@ -64,17 +97,17 @@ class SharkRunner(CompiledModel):
     ) -> None:
         where, compiler, config = prepare(device, model_config_path, threads, target, repro_dir, compile_only)
         program = read_model(model, inputs, compiler)
+        config = config or saved_config(program, compiler.target)
         linalg = pipeline.lower(program, compiler)
         planned = pipeline.plan(linalg, config, compiler.target, where.threads)
-        super().__init__(pipeline.build(planned, program, compiler), None if compile_only else where, program.returns)
+        source = Source(program.ir, config.to_json() if config else None)
+        super().__init__(
+            pipeline.build(planned, program, compiler), source, None if compile_only else where, program.returns
+        )
         self._ir = planned.ir
         self.relative_error: float | None = None
-        if verify and program.reference and not compile_only:
-            narrows = any(row.narrowed for row in self.dispatches)
-            actual = self._run(program.example)
-            expected = program.reference(program.example)
-            verify_outputs(program.signature.output_names, actual, expected, NARROWED if narrows else 0)
-            self.relative_error = max(map(relative_error, actual, expected))
+        if verify and program.reference and self._session:
+            self.relative_error = verify_against_framework(self._session, self.executable, program)
 
     @property
     def mlir(self) -> str:

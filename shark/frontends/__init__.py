@@ -9,7 +9,7 @@ from shark.errors import ModelError
 from shark.iree_utils import Compiler
 from shark.program import Program
 
-_SUFFIXES = {".mlir": "mlir", ".mlirbc": "mlir", ".keras": "tensorflow", ".pt2": "torch"}
+_SUFFIXES = {".mlir": "mlir", ".mlirbc": "mlir", ".keras": "tensorflow", ".pt2": "torch", ".shark": "saved"}
 _EXTRAS = {"torch": "torch", "tensorflow": "tf"}
 _ACCEPTED = (
     "shark takes a torch.nn.Module, a tf.Module, a tf.function, a Keras model, "

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shark.errors import InputError, ModelError, SharkError
 from shark.runtime.signature import IndexCheck, Signature, as_arguments, by_name
 from shark.runtime.tensors import Array, TensorSpec, to_numpy
@@ -55,6 +57,13 @@ def _example(name: str, tensor: Any) -> Array:
     if array.dtype.name not in DTYPES:
         raise InputError(f"{name} has the type {array.dtype}. Convert it to one of {', '.join(DTYPES)}.")
     return array.astype(array.dtype.name, order="C")
+
+
+def example_for(signature: Signature, inputs: object) -> list[Array]:
+    """For a model whose signature is known, example inputs are optional."""
+    if inputs is None:
+        return [np.zeros(spec.shape, spec.numpy_dtype) for spec in signature.inputs]
+    return signature.arrays(signature.tensors(*as_arguments(inputs)))
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:

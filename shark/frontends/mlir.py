@@ -8,12 +8,12 @@ import numpy as np
 from iree.compiler import ir
 
 from shark.errors import ModelError
+from shark.frontends.calls import example_for
 from shark.frontends.mlir_types import tensor_spec
 from shark.iree_utils import Compiler, operations, parse, serialize
 from shark.program import Program
-from shark.runtime.signature import Signature, as_arguments
+from shark.runtime.signature import Signature
 from shark.runtime.tensors import Array
-from shark.runtime.tree import Tree
 from shark.runtime.weights import SCOPE
 
 _MIN_WEIGHT_BYTES = 256
@@ -23,21 +23,11 @@ def read(model: Path, inputs: object, compiler: Compiler) -> Program:
     module = _parse(model)
     function = _entry_point(module, model)
     types = function.attributes["function_type"].value
-    names = tuple(f"input{i}" for i in range(len(types.inputs)))
-    leaf = Tree("tensor")
-    signature = Signature(
-        parameters=names,
-        arguments=Tree("mapping", dict.fromkeys(names, leaf), dict),
-        inputs=tuple(tensor_spec(t, f"An argument in {model}") for t in types.inputs),
-        results=leaf
-        if len(types.results) == 1
-        else Tree("sequence", dict.fromkeys(range(len(types.results)), leaf), tuple),
-        outputs=tuple(tensor_spec(t, f"A result in {model}") for t in types.results),
+    signature = Signature.flat(
+        [tensor_spec(argument, f"An argument in {model}") for argument in types.inputs],
+        [tensor_spec(result, f"A result in {model}") for result in types.results],
     )
-    if inputs is None:
-        example = [np.zeros(spec.shape, spec.numpy_dtype) for spec in signature.inputs]
-    else:
-        example = signature.arrays(signature.tensors(*as_arguments(inputs)))
+    example = example_for(signature, inputs)
     source, weights = _lift_constants(compiler.advance(serialize(module), None, "input"), compiler)
     return Program(source, weights, signature, example, entry_point=function.attributes["sym_name"].value)
 

@@ -25,6 +25,7 @@ def parse_xla(text: str, lines: dict[str, tuple[str, int]]) -> ir.Module:
     except ir.MLIRError as error:
         reason = error.error_diagnostics[0].message
         raise ModelError(f"The model uses an op that IREE lacks: {reason}. Express it another way.") from error
+    del module.operation.attributes["sym_name"]  # It holds a counter, which would defeat the compile cache.
     with module.context:
         PassManager.parse("builtin.module(inline{default-pipeline=})").run(module.operation)
 

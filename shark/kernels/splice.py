@@ -27,8 +27,9 @@ def splice(module: ir.Module, kernels: Sequence[tuple[Kernel, str]]) -> None:
                         )
                         declared.add(tensor.weight)
                 operands = [values.get(tensor) or tensor.value for tensor in kernel.inputs]
+                # A matmul that now runs with an earlier one needs its constants earlier.
                 for operand in operands:
-                    _move_before(operand, anchor)
+                    move_before(operand, anchor)
                 results = _dispatch(symbol, operands, [_type_of(tensor) for tensor in kernel.outputs])
             for tensor, result in zip(kernel.outputs, results, strict=True):
                 values[tensor] = result
@@ -71,15 +72,16 @@ def _dispatch(symbol: str, operands: list[ir.Value], results: list[ir.Type]) -> 
     return list(ir.Operation.create("flow.dispatch", results, operands, attributes).results)
 
 
-def _move_before(value: ir.Value, anchor: ir.Operation) -> None:
-    """Brings a constant forward, for a matmul that now runs together with an earlier one."""
+def move_before(value: ir.Value, anchor: ir.Operation) -> None:
+    """Moves the ops that compute `value` to before `anchor`, unless they are there already."""
     if isinstance(value, ir.BlockArgument):
         return
     op = value.owner.operation
-    if op.block == anchor.block and anchor.is_before_in_block(op):
+    is_in_function_body = op.parent.name.endswith(".func")
+    if is_in_function_body and (op.block != anchor.block or anchor.is_before_in_block(op)):
         for inner in operations(op):
             for operand in inner.operands:
-                _move_before(operand, anchor)
+                move_before(operand, anchor)
         op.move_before(anchor)
 
 

@@ -8,18 +8,19 @@ from shark.files import PathLike, replacing, write_atomically
 from shark.runtime.devices import Device
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
+from shark.runtime.saved import Source, read_model, write_model
 from shark.runtime.session import Session
 from shark.runtime.signature import as_arguments
 from shark.runtime.tensors import Array, framework_of, from_numpy
 
 
 class CompiledModel:
-    def __init__(self, executable: Executable, device: Device | None, returns: str = "numpy") -> None:
+    def __init__(self, executable: Executable, source: Source, device: Device | None, returns: str = "numpy") -> None:
         """`returns` is the kind of tensor that the model gives for NumPy inputs."""
         self.executable = executable
         self._signature = executable.signature
         self._session = Session(executable, device) if device else None
-        self._returns = returns
+        self._source, self._returns = source, returns
 
     @property
     def dispatches(self) -> Dispatches:
@@ -39,6 +40,10 @@ class CompiledModel:
             framework = self._returns
         return self._signature.results.build(iter([from_numpy(a, framework) for a in self._run(tensors)]))
 
+    def save(self, path: PathLike) -> None:
+        """Writes one file, which `shark.load` opens without a framework or the compiler."""
+        write_model(path, self.executable, self._source)
+
     def save_vmfb(self, path: PathLike) -> None:
         """Writes the binary for IREE's own tools, and beside it the weights, as an .irpa archive."""
         write_atomically(path, self.executable.binary)
@@ -49,3 +54,14 @@ class CompiledModel:
         if self._session is None:
             raise DeviceError("This runner was built with compile_only=True. Build it without that to run it.")
         return self._signature.checked_outputs(self._session.run(self._signature.arrays(tensors)))
+
+
+def load(path: PathLike, device: str | None = None, *, threads: int | None = None) -> CompiledModel:
+    """A runner from a file that `save` wrote. The file holds native code, which this runs."""
+    executable, source = read_model(path)
+    try:
+        return CompiledModel(executable, source, Device.parse(device or executable.target.device, threads))
+    except DeviceError as error:
+        raise DeviceError(
+            f"{error}\nWith the compiler installed, shark.SharkRunner({str(path)!r}) builds it again."
+        ) from error

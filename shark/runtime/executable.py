@@ -1,9 +1,11 @@
 """The product of compiling: all that is needed to run a model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.signature import Signature
+from shark.runtime.tensors import Array
 from shark.runtime.weights import Weights
 from shark.targets import Target
 
@@ -19,3 +21,7 @@ class Executable:
     signature: Signature
     target: Target
     dispatches: Dispatches
+
+    def with_weights(self, sources: Mapping[str, Array]) -> "Executable":
+        """With a snapshot of `sources`, laid out as this binary reads them."""
+        return replace(self, weights=Weights.snapshot(self.weights.spans, self.weights.packings, sources))

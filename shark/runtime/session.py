@@ -9,6 +9,7 @@ from shark.errors import DeviceError, InputError
 from shark.runtime.devices import Device
 from shark.runtime.executable import OVERFLOW_FUNCTION, Executable
 from shark.runtime.tensors import Array, TensorSpec
+from shark.runtime.timing import seconds_of
 from shark.runtime.transfers import GpuTransfers, HostTransfers
 from shark.runtime.weights import SCOPE
 
@@ -43,6 +44,13 @@ class Session:
                     "Scale the inputs, or change that entry's pipeline from GPU_TENSORCORE to GPU."
                 )
             return results
+
+    def seconds(self, arrays: Sequence[Array]) -> float:
+        """The time of one call, without its transfers."""
+        with self._lock:
+            self._transfers.upload(arrays)
+            results = rt.VmVariantList(len(self._result_specs))
+            return seconds_of(lambda: self._context.invoke(self._function, self._transfers.arguments, results))
 
     def _invoke(self, function: rt.VmFunction, arguments: rt.VmVariantList, specs: Sequence[TensorSpec]) -> list[Array]:
         results = rt.VmVariantList(len(specs))

@@ -54,6 +54,15 @@ class Signature:
     outputs: tuple[TensorSpec, ...]
     index_checks: tuple[IndexCheck, ...] = ()  # their tensors follow the outputs
 
+    @staticmethod
+    def flat(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> "Signature":
+        """For a function that takes and returns only tensors."""
+        names, leaf = tuple(f"input{i}" for i in range(len(inputs))), Tree("tensor")
+        results = leaf if len(outputs) == 1 else Tree("sequence", dict.fromkeys(range(len(outputs)), leaf), tuple)
+        return Signature(
+            names, Tree("mapping", dict.fromkeys(names, leaf), dict), tuple(inputs), results, tuple(outputs)
+        )
+
     @cached_property
     def input_names(self) -> list[str]:
         return self.arguments.paths("")

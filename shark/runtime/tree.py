@@ -16,6 +16,29 @@ Kind = Literal["tensor", "constant", "sequence", "mapping", "object"]
 _NEVER_OPENED = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
 
+class Fields(dict[str, Any]):
+    """Stands in for a framework's output class in a loaded model. It reads by name, attribute or place."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else object.__getattribute__(self, name)
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+@dataclass(frozen=True, eq=False)
+class Described:
+    """Stands in for a constant that a saved model holds only as text."""
+
+    text: str
+
+    def __eq__(self, other: object) -> bool:
+        return repr(other) == self.text
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True)
 class Tree:
     kind: Kind
@@ -54,9 +77,9 @@ class Tree:
         if self.kind == "tensor" and kind == "tensor":
             tensors.append(value)
         elif self.kind == "constant":
-            if kind == "tensor" or not (value is self.value or value == self.value):
+            if kind == "tensor" or not (value is self.value or self.value == value):
                 problems.append(f"{path}: expected {self.value!r}, which is compiled in, got {_brief(value)}")
-        elif kind != self.kind or items.keys() != self.children.keys():
+        elif (kind != self.kind and {kind, self.kind} != {"mapping", "object"}) or items.keys() != self.children.keys():
             problems.append(f"{path}: expected {_outline(self.kind, self.children)}, got {_brief(value)}")
         else:
             for key, child in self.children.items():
@@ -89,7 +112,7 @@ def _flatten(value: Any, tensors: list[Any], depth: int) -> Tree:
     children = {key: _flatten(item, tensors, depth + 1) for key, item in items.items()}
     if kind == "constant" or (kind == "object" and len(tensors) == before):
         return Tree("constant", value=value)
-    is_plain_mapping = kind == "mapping" and not dataclasses.is_dataclass(value)
+    is_plain_mapping = kind == "mapping" and not (dataclasses.is_dataclass(value) or type(value) is Fields)
     return Tree(kind, children, dict if is_plain_mapping else type(value))
 
 

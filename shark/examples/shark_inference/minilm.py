@@ -12,7 +12,15 @@ from typing import Any
 import numpy as np
 
 import shark
-from shark.command_line import add_flag, add_runner_flags, run_command, runner_options, step, whole_number
+from shark.command_line import (
+    add_flag,
+    add_runner_flags,
+    add_tuning_flags,
+    run_command,
+    runner_options,
+    step,
+    whole_number,
+)
 from shark.errors import ModelError, SharkError
 from shark.runner import prepare
 from shark.runtime.dispatches import Dispatches
@@ -78,12 +86,20 @@ def main(load: Callable[[Path], Any], extra: str, description: str | None, argum
     )
     add_flag(parser, "num_warmup_iterations", type=whole_number(0), default=2, help="untimed calls (default: 2)")
     add_flag(parser, "num_iterations", type=whole_number(1), default=10, help="timed calls (default: 10)")
+    add_flag(
+        parser, "compile_only", action="store_true", help="build without running, for a --target that may be absent"
+    )
+    add_flag(
+        parser, "tune", nargs="?", const="minilm_config.json", metavar="FILE", help="tune first, and write this config"
+    )
+    add_tuning_flags(parser)
     options = parser.parse_args(arguments)
     return run_command(lambda: _run(load, extra, options))
 
 
 def _run(load: Callable[[Path], Any], extra: str, options: argparse.Namespace) -> None:
-    prepare(**runner_options(options))  # A bad device or config should not wait for the model.
+    settings = runner_options(options)
+    prepare(**settings, compile_only=options.compile_only)  # A bad device or config should not wait for the model.
     with step(f"Loading {options.model}"), _needing(extra):
         folder = find_model(options.model)
         limit = json.loads((folder / "config.json").read_bytes()).get("max_position_embeddings")
@@ -91,13 +107,26 @@ def _run(load: Callable[[Path], Any], extra: str, options: argparse.Namespace) -
             raise SharkError(f"This model takes at most {limit} tokens. Lower --sequence_length.")
         batches = [tokenize(folder, sentence, options.sequence_length) for sentence in SENTENCES]
         model = load(folder)
-    with step("Compiling, and checking against the framework"):
-        runner = shark.SharkRunner(model, batches[0], **runner_options(options))
+    if options.tune:
+        tuning = {key: value for key, value in settings.items() if key != "repro_dir"}
+        shark.tune(
+            model,
+            batches[0],
+            budget_s=options.budget_s,
+            output=options.tune,
+            tensor_cores=options.tensor_cores,
+            **tuning,
+        )
+        settings["model_config_path"] = options.tune
+    with step("Compiling" if options.compile_only else "Compiling, and checking against the framework"):
+        runner = shark.SharkRunner(model, batches[0], **settings, compile_only=options.compile_only)
     if options.save_mlir:
         runner.save_mlir(options.save_mlir)
     if options.save_vmfb:
         runner.save_vmfb(options.save_vmfb)
-    print(f"\n{runner.dispatches}\n\n{_config_summary(runner.dispatches, options.model_config_path)}\n")
+    print(f"\n{runner.dispatches}\n\n{_config_summary(runner.dispatches, settings['model_config_path'])}\n")
+    if options.compile_only:
+        return
     with step("Running"):
         embeddings = np.stack([_embed(runner, batch) for batch in batches])
         calls = options.num_warmup_iterations + options.num_iterations

@@ -52,7 +52,8 @@ def plan_cpu(graph: Graph, assignment: Assignment, target: CpuTarget, threads: i
     return planner.plan
 
 
-def find_groups(graph: Graph, assignment: Assignment) -> list[Group]:
+def find_groups(graph: Graph, assignment: Assignment, joins: bool = True) -> list[Group]:
+    """Without `joins`, each group has one matmul at most."""
     matmuls = {matmul.serial: matmul for matmul in graph.matmuls}
 
     def keeps_together(form: Attention) -> bool:
@@ -60,14 +61,14 @@ def find_groups(graph: Graph, assignment: Assignment) -> list[Group]:
         dots = (form.scores, form.mix.dot)
         has_weights = any(tensor.constant for dot in dots for tensor in tensors_read(dot.rhs))
         is_split = any(assignment.split_k(dot.serial) > 1 for dot in dots)
-        return not has_weights and not is_split and form.mix.dot.over.size <= MAX_KEYS
+        return joins and not has_weights and not is_split and form.mix.dot.over.size <= MAX_KEYS
 
     order = {tensor: number for number, tensor in enumerate(graph.tensors)}
     groups: list[dict[Tensor, Expr]] = []
     open_groups: dict[object, dict[Tensor, Expr]] = {}
     for output, value in fuse(graph, keeps_together).items():
         form = form_of(output, value)
-        if isinstance(form, Contraction) and _rhs(form).as_matrices() and not form.transposed:
+        if joins and isinstance(form, Contraction) and _rhs(form).as_matrices() and not form.transposed:
             shape = matmuls[form.dot.serial].shape
             key = (form.lhs, form.batch, form.m, shape.b, shape.m, assignment.settings(form.dot.serial))
             group = open_groups.get(key)
@@ -169,7 +170,7 @@ class Planner:
         self._add_kernel(attention_kernel(form, keys, values, first, second, self._target), row)
 
     def _attention_share(self, mix: Contraction, rows: int) -> tuple[int, int]:
-        blocks = ceil_div(16 * self._threads if self._threads > 1 else 1, mix.batch.size)
+        blocks = ceil_div(16 * self._threads, mix.batch.size)
         return 1, min(mix.m.size, ceil_div(ceil_div(mix.m.size, blocks), rows) * rows)
 
     def _tiles(self, choice: Choice | None, problem: Problem, transposed: bool = False) -> tuple[Tiles, list[str]]:

@@ -67,14 +67,14 @@ def cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarget
 def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: tuple[int, int] | None = None) -> Tiles:
     rows, columns = registers or min(register_tiles(target), key=lambda t: cycles_per_step(problem, t[0], t[1], target))
     rows = min(rows, problem.m)
-    k = _even_share(problem.k, _MAX_DEPTH, 16)
-    m = _even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
+    k = even_share(problem.k, _MAX_DEPTH, 16)
+    m = even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
     panels = problem.panels(columns)
     work = problem.batch * problem.m * panels * columns * problem.k
-    wanted = max(1, min(threads * _WORK_GROUPS_PER_THREAD if threads > 1 else 1, work // _MIN_WORK_GROUP_FMAS))
+    wanted = max(1, min(threads * _WORK_GROUPS_PER_THREAD, work // _MIN_WORK_GROUP_FMAS))
     across = ceil_div(wanted, problem.batch * ceil_div(problem.m, m))
     if across > panels:
-        m = _even_share(problem.m, max(rows, m * panels // across), rows)
+        m = even_share(problem.m, max(rows, m * panels // across), rows)
     n = max(1, panels // across) * columns
     batch = max(1, problem.batch // wanted)
     return _within_scratch(Tiles(batch, m, n, k, rows, columns, 2), problem)
@@ -136,7 +136,7 @@ def _within_scratch(tiles: Tiles, problem: Problem) -> Tiles:
     return dataclasses.replace(tiles, m=m, n=min(tiles.n, capacity // m // tiles.columns * tiles.columns))
 
 
-def _even_share(extent: int, limit: int, multiple: int) -> int:
+def even_share(extent: int, limit: int, multiple: int) -> int:
     """A block size near `limit` that leaves no small last block."""
     return min(extent, ceil_div(ceil_div(extent, ceil_div(extent, limit)), multiple) * multiple)
 

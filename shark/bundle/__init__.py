@@ -1,0 +1,1 @@
+"""Compiled programs to check and time on a device. Running them needs only NumPy and IREE's runtime."""

@@ -1,0 +1,131 @@
+"""The legal candidates for a task."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+from shark.annotate.assign import Choice
+from shark.annotate.config import Entry
+from shark.errors import ConfigError
+from shark.graph.matmuls import MatmulShape
+from shark.kernels.cpu.tiles import Problem, Tiles, cycles_per_step, entry_for, even_share, register_tiles
+from shark.kernels.gpu.schedule import schedule_for
+from shark.targets import CpuTarget, GpuTarget, Target
+from shark.tuning.tasks import Task
+
+Candidate = str  # the JSON of one entry for each of the task's shapes, which is also its key in the database
+UNTUNED: Candidate = "[]"
+
+_REGISTER_TILES = 4  # of those that the cost model likes best
+_SMALL_OUTPUT = 1 << 14  # With fewer sums than this, threads may have to share K.
+
+
+def candidate_of(entries: Sequence[Entry]) -> Candidate:
+    return json.dumps([entry.model_dump(exclude_defaults=True, exclude={"match"}) for entry in entries])
+
+
+def entries_of(candidate: Candidate) -> list[Entry]:
+    return [Entry.model_validate(entry) for entry in json.loads(candidate)]
+
+
+def features(candidate: Candidate) -> set[str]:
+    """What a candidate has in common with others, on this shape or another. Sizes are rounded for that."""
+    found = set()
+    for place, entry in enumerate(json.loads(candidate)):
+        vector, tile, threads = (
+            entry.get(f"{key}_sizes", []) for key in ("vector_tile", "work_group_tile", "work_group")
+        )
+        traits = {axis: round(math.log2(size) * 1.5) for axis, size in zip("mnk", tile[-3:], strict=False)}
+        traits |= {"registers": vector[:2], "unroll": vector[2:], "inner loop": vector}
+        traits |= {key: entry.get(key) for key in ("pipeline", "pipeline_depth", "split_k")}
+        if tile and threads:
+            traits |= {"threads": math.prod(threads), "rows": tile[-3] / threads[1], "columns": tile[-2] / threads[0]}
+        found |= {f"{place} {trait} {value}" for trait, value in traits.items()}
+    return found
+
+
+def candidates(task: Task, target: Target, threads: int, tensor_cores: bool) -> list[Candidate]:
+    """`tensor_cores` allows the candidates that narrow f32."""
+    found: Iterator[list[Entry]]
+    if isinstance(target, GpuTarget):
+        found = ([entry] for entry in _gpu_entries(task.shapes[0], target, tensor_cores))
+    elif task.op == "attention":
+        found = _attention_entries(task.shapes, target)
+    else:
+        found = ([entry] for entry in _cpu_entries(task, target, threads))
+    return list(dict.fromkeys(map(candidate_of, found)))
+
+
+def starting_entries(shape: MatmulShape, target: GpuTarget) -> list[Entry]:
+    """One legal entry of an ordinary size, if the shape has any."""
+
+    def distance(entry: Entry) -> float:
+        sizes = [*(entry.work_group_tile_sizes or ())[-3:], math.prod(entry.work_group_sizes or ()), entry.split_k]
+        return sum(abs(math.log(size / usual)) for size, usual in zip(sizes, (64, 64, 16, 128, 1), strict=True))
+
+    return sorted(_gpu_entries(shape, target, tensor_cores=False), key=distance)[:1]
+
+
+def _best_register_tiles(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
+    fitting = [(rows, columns) for rows, columns in register_tiles(target) if rows <= problem.m]
+    return sorted(fitting, key=lambda tile: cycles_per_step(problem, tile[0], tile[1], target))[:_REGISTER_TILES]
+
+
+def _cpu_entries(task: Task, target: CpuTarget, threads: int) -> Iterator[Entry]:
+    shape = task.shapes[0]
+    may_split = threads > 1 and shape.b * shape.m * shape.n < _SMALL_OUTPUT
+    for parts in (parts for parts in (1, 2, 4) if parts == 1 or (may_split and shape.k % (64 * parts) == 0)):
+        problem = Problem(shape.b * parts, shape.m, task.widths, shape.k // parts)
+        for (rows, columns), unroll, height, panels, depth in itertools.product(
+            _best_register_tiles(problem, target), (1, 2, 4), (32, 64, 128, 512), (1, 3, 8, 24), (256, 768, 4096)
+        ):
+            m, k = even_share(problem.m, height, rows), even_share(problem.k, depth, 16)
+            n = even_share(problem.panels(columns), panels, 1) * columns
+            yield entry_for(Tiles(1, m, n, k, rows, columns, unroll), problem.batch > 1, parts)
+
+
+def _attention_entries(shapes: Sequence[MatmulShape], target: CpuTarget) -> Iterator[list[Entry]]:
+    choices = [_best_register_tiles(Problem(shape.b, shape.m, (shape.n,), shape.k), target) for shape in shapes]
+    for first, second, unroll, height in itertools.product(choices[0], choices[1], (2, 4, 8), (32, 128, 512)):
+        registers = first, second
+        if shapes[0] != shapes[1] or registers[0] == registers[1]:
+            m = even_share(shapes[0].m, height, math.lcm(*(rows for rows, _ in registers)))
+            yield [
+                entry_for(Tiles(1, m, shape.n, shape.k, rows, columns, unroll), shape.b > 1)
+                for shape, (rows, columns) in zip(shapes, registers, strict=True)
+            ]
+
+
+def _gpu_entries(shape: MatmulShape, target: GpuTarget, tensor_cores: bool) -> Iterator[Entry]:
+    def divisors(extent: int, sizes: Sequence[int]) -> list[int]:
+        return [size for size in sizes if extent % size == 0][-4:] or [1]
+
+    # Each layout is a pipeline, the rows and columns that a thread or a warp takes, and the threads in that unit.
+    layouts = [("GPU", rows, columns, 1) for rows in (1, 2, 4, 8) for columns in (1, 4, 8)]
+    if (tensor_cores or shape.dtype != "f32") and target.matrix_types:
+        layouts += [
+            ("GPU_TENSORCORE", rows, columns, target.subgroup_size) for rows in (16, 32, 64) for columns in (16, 32, 64)
+        ]
+    splits = (1, 4, 8) if shape.k >= 1024 else (1,)
+    sizes = (1, 2, 4, 8, 16, 32, 64, 128)
+    depths = (None, 2) if target.device == "vulkan" else (None,)
+    for m, n, k, (pipeline, rows, columns, unit), parts, depth in itertools.product(
+        divisors(shape.m, sizes), divisors(shape.n, sizes), divisors(shape.k, sizes[:-2]), layouts, splits, depths
+    ):
+        if m % rows or n % columns or shape.k % parts or m // rows * n // columns * unit > 512:
+            continue
+        settings = {
+            "pipeline": pipeline,
+            "work_group_tile_sizes": [1] * (shape.b * parts > 1) + [m, n, k],
+            "work_group_sizes": [n // columns * unit, m // rows, 1],
+            "pipeline_depth": depth,
+            "split_k": parts,
+        }
+        entry = Entry.model_validate(settings)
+        try:
+            schedule = schedule_for(Choice(0, entry, foreign=False), shape, target)
+        except ConfigError:
+            continue
+        if (schedule.depth or None) == depth and schedule.pipeline == pipeline:
+            yield entry

@@ -1,0 +1,115 @@
+"""A model's distinct dispatches, each cut out as a small program of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from iree.compiler import ir
+
+from shark.annotate.assign import Assignment
+from shark.bundle.cases import Data, Seeded
+from shark.frontends.mlir_types import tensor_spec
+from shark.graph.expr import Op, Tensor, find, tensors_read
+from shark.graph.matmuls import MatmulShape
+from shark.graph.read import Graph, read_graph
+from shark.iree_utils import operations, parse, serialize
+from shark.kernels.cpu.plan import Group, find_groups
+from shark.kernels.splice import erase_unused, move_before
+from shark.program import Program, weight_names
+from shark.runtime.signature import Signature
+from shark.targets import CpuTarget, Target
+
+_MAX_EPILOGUES = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    """The dispatches that one config entry addresses, or two entries for attention."""
+
+    op: str
+    shapes: tuple[MatmulShape, ...]
+    widths: tuple[int, ...]  # of matmuls that run as one
+    parts: frozenset[MatmulShape]  # the matmuls' own shapes
+    calls: float  # how often the model runs what `program` does
+    program: Program  # one of each epilogue, already in linalg
+    weights: dict[str, Data]
+    inputs: list[Data]
+
+    @property
+    def shape(self) -> str:
+        return ", ".join(shape.dimensions for shape in self.shapes)
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.shape}"
+
+
+def find_tasks(linalg: bytes, target: Target) -> list[Task]:
+    places: dict[tuple[MatmulShape, ...], list[int]] = {}
+    groups = _groups(read_graph(parse(linalg)), target)
+    for place, group in enumerate(groups):
+        joint = group.joint_shape
+        places.setdefault((joint,) if joint else tuple(matmul.shape for matmul in group.matmuls), []).append(place)
+    tasks, claimed = [], set[MatmulShape]()
+    for shapes, own in places.items():
+        if claimed.isdisjoint(shapes):  # A shape has one entry, so it can belong to one task.
+            claimed.update(shapes)
+            epilogues = {_epilogue(groups[place]): place for place in reversed(own)}
+            chosen = sorted(epilogues.values())[:_MAX_EPILOGUES]
+            first = groups[own[0]]
+            op = "attention" if len(shapes) > 1 else shapes[0].op
+            widths = tuple(matmul.shape.n for matmul in first.matmuls[: len(first.values)])
+            parts = frozenset(matmul.shape for place in own for matmul in groups[place].matmuls)
+            tasks.append(Task(op, shapes, widths, parts, len(own) / len(chosen), *_cut_out(linalg, target, chosen)))
+    return tasks
+
+
+def _groups(graph: Graph, target: Target) -> list[Group]:
+    is_cpu = isinstance(target, CpuTarget)
+    groups = [g for g in find_groups(graph, Assignment(None, graph.matmuls, target), joins=is_cpu) if g.matmuls]
+    if not is_cpu:  # GPUs also take entries for 16-bit matmuls, which fusion does not see into.
+        groups += [Group({}, (matmul,)) for matmul in graph.matmuls if matmul.shape.dtype in ("f16", "bf16")]
+    return groups
+
+
+def _epilogue(group: Group) -> tuple[str, ...]:
+    return tuple(node.name for node in find(Op, *group.values.values()))
+
+
+def _cut_out(linalg: bytes, target: Target, chosen: Sequence[int]) -> tuple[Program, dict[str, Data], list[Data]]:
+    """Moves the chosen groups' ops into a function of their own, in a fresh copy of the module."""
+    module = parse(linalg)
+    graph = read_graph(module)
+    groups = [group for place, group in enumerate(_groups(graph, target)) if place in chosen]
+    outputs = [tensor.value for group in groups for tensor in group.values or [group.matmuls[0].result]]
+    sources: list[Tensor] = [tensor for group in groups for tensor in tensors_read(*group.values.values())]
+    leaves = [tensor.value for tensor in sources if not tensor.weight]
+    leaves += [operand for group in groups if not group.values for operand in group.matmuls[0].op.operands[:2]]
+    leaves = [leaf for leaf in dict.fromkeys(leaves) if leaf not in outputs]
+    old_functions = list(operations(module, "util.func", "func.func"))
+    with module.context, ir.Location.unknown():
+        function_type = ir.FunctionType.get([leaf.type for leaf in leaves], [output.type for output in outputs])
+        attributes = {"sym_name": ir.StringAttr.get("trial"), "function_type": ir.TypeAttr.get(function_type)}
+        function = ir.Operation.create("util.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
+        block = function.regions[0].blocks.append(*function_type.inputs)
+        for leaf, argument in zip(leaves, block.arguments, strict=True):
+            leaf.replace_all_uses_with(argument)
+        end = ir.Operation.create("util.return", operands=outputs, ip=ir.InsertionPoint(block))
+        for output in outputs:
+            move_before(output, end)
+    for old in old_functions:
+        old.erase()
+    erase_unused(module)
+    signature = Signature.flat(
+        [tensor_spec(t, "A tensor") for t in function_type.inputs],
+        [tensor_spec(t, "A tensor") for t in function_type.results],
+    )
+    variables = {
+        op.attributes["sym_name"].value: op.attributes["type"].value for op in operations(module, "util.global")
+    }
+    scale = 1 / np.sqrt(groups[0].matmuls[0].shape.k)
+    weights: dict[str, Data] = {
+        name: Seeded(tensor_spec(variables[symbol], "A weight"), seed, -scale, scale)
+        for seed, (symbol, name) in enumerate(weight_names(module).items(), start=len(leaves))
+    }
+    inputs: list[Data] = [Seeded(spec, seed, -("float" in spec.dtype), 1) for seed, spec in enumerate(signature.inputs)]
+    return Program(serialize(module), {}, signature, [], entry_point="trial"), weights, inputs

@@ -1,0 +1,144 @@
+"""Building candidates into contests, and outcomes into records."""
+
+import dataclasses
+import hashlib
+import statistics
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from shark import pipeline
+from shark.annotate.config import Config
+from shark.bundle.cases import Case, Contest, Data, Outcome, Seeded
+from shark.errors import SharkError
+from shark.iree_utils import Compiler
+from shark.program import Program
+from shark.runtime import cpu
+from shark.runtime.executable import Executable
+from shark.runtime.timing import Speedup
+from shark.tuning.database import Trial
+from shark.tuning.space import UNTUNED, Candidate, candidate_of, entries_of
+from shark.tuning.tasks import Task, find_tasks
+from shark.verify import NARROWED
+
+_MAX_COLD_BYTES = 64 << 20  # more than the caches that one thread can fill
+_COMPILE_TIMEOUT_S = 20.0
+
+
+class Workshop:
+    """Compiles one model's candidates, alone and in the whole model."""
+
+    def __init__(self, program: Program, compiler: Compiler, threads: int) -> None:
+        self.program, self.target = program, compiler.target
+        self._compiler, self._threads = compiler, threads
+        self._linalg = pipeline.lower(program, compiler)
+        self.tasks = find_tasks(self._linalg, self.target)
+        self._untuned_tasks: dict[str, Executable] = {}
+        self._plans: dict[str, pipeline.Planned] = {}
+
+    @property
+    def model_key(self) -> str:
+        """Equal for models with the same dispatches."""
+        return hashlib.sha256(repr([(str(task), task.calls) for task in self.tasks]).encode()).hexdigest()[:24]
+
+    def settings_in(self, config: Config | None, task: Task) -> list[Candidate]:
+        """What the model's own plan gives the task, with `config` or untuned. On a GPU, IREE's choice is unknown."""
+        entries = self._planned(config).plan.entries
+        return (
+            [candidate_of([entries[shape][0] for shape in task.shapes])]
+            if all(s in entries for s in task.shapes)
+            else []
+        )
+
+    def config(self, winners: Mapping[str, Candidate]) -> Config:
+        """`winners` is by the name of the task."""
+        chosen = dict(winners)
+        tuned = {shape for task in self.tasks if str(task) in winners for shape in task.shapes}
+        for task in self.tasks:
+            # Matmuls that run as one would otherwise take the entry that was tuned for one of them alone.
+            if str(task) not in winners and task.parts & tuned:
+                chosen |= dict.fromkeys([str(task)], *self.settings_in(None, task))
+        entries = {
+            shape: [entry]
+            for task in self.tasks
+            if chosen.get(str(task))
+            for shape, entry in zip(task.shapes, entries_of(chosen[str(task)]), strict=True)
+        }
+        return Config.keyed(entries, self.target)
+
+    def contest(
+        self, task: Task, candidates: Sequence[Candidate], rounds: int, limit_s: float
+    ) -> tuple[Contest, list[Outcome]]:
+        """The contest against the untuned build, and the outcomes of the candidates that did not compile."""
+        quick = dataclasses.replace(self._compiler, timeout_s=_COMPILE_TIMEOUT_S, caches=False, reproduces=False)
+
+        def build(candidate: Candidate) -> Case | Outcome:
+            try:
+                if candidate == UNTUNED and str(task) in self._untuned_tasks:
+                    return _case(candidate, self._untuned_tasks[str(task)])
+                entries = {shape: [entry] for shape, entry in zip(task.shapes, entries_of(candidate), strict=False)}
+                planned = pipeline.plan(task.program.ir, Config.keyed(entries, self.target), self.target, self._threads)
+                executable = pipeline.build_without_weights(planned, task.program, quick)
+            except SharkError as error:
+                return Outcome(candidate, "failed", message=str(error)[:300])
+            if candidate == UNTUNED:
+                self._untuned_tasks[str(task)] = executable
+            return _case(candidate, executable)
+
+        pool = ThreadPoolExecutor(cpu.usable_cpus())
+        try:
+            built = list(pool.map(build, [UNTUNED, *candidates]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        weights = sum(array.nbytes for array in self.program.weights.values())
+        contest = Contest(
+            name=str(task),
+            cases=[case for case in built if isinstance(case, Case) and isinstance(built[0], Case)],
+            weights=task.weights,
+            inputs=task.inputs,
+            rounds=rounds,
+            limit_s=limit_s,
+            timeout_s=20.0,
+            cold_bytes=min(weights, _MAX_COLD_BYTES) if task.weights and self.target.device == "cpu" else 0,
+            about={"op": task.op, "shape": task.shape},
+        )
+        return contest, [outcome for outcome in built if isinstance(outcome, Outcome)]
+
+    def whole_model(self, config: Config | None) -> Executable:
+        return pipeline.build_without_weights(self._planned(config), self.program, self._compiler)
+
+    def _planned(self, config: Config | None) -> pipeline.Planned:
+        key = config.to_json() if config else ""
+        if key not in self._plans:
+            self._plans[key] = pipeline.plan(self._linalg, config, self.target, self._threads)
+        return self._plans[key]
+
+    def final(self, untuned: Executable, config: Config, tuned: Executable, limit_s: float) -> Contest:
+        """The whole model, with weights like its own that need not travel."""
+        weights: dict[str, Data] = {
+            name: Seeded.like(array, seed) if "float" in array.dtype.name else array
+            for seed, (name, array) in enumerate(self.program.weights.items())
+        }
+        cases = [_case("untuned", untuned), _case("tuned", tuned)]
+        about = {"model": self.model_key, "config": config.to_json()}
+        return Contest("whole model", cases, weights, [*self.program.example], rounds=400, limit_s=limit_s, about=about)
+
+
+def _case(name: str, executable: Executable) -> Case:
+    is_narrow = any(row.narrowed or "f16" in row.shape for row in executable.dispatches)
+    return Case(name, executable, NARROWED if is_narrow else 1e-4)
+
+
+def records(outcomes: Sequence[Outcome], cost_s: float) -> list[Trial]:
+    untuned = next((outcome.seconds for outcome in outcomes if outcome.name == UNTUNED), [])
+    return [
+        Trial(
+            candidate=outcome.name,
+            status=outcome.status,
+            seconds=statistics.median(outcome.seconds) if outcome.seconds else None,
+            ratio=1 / Speedup.of(outcome.seconds, untuned).median if outcome.seconds else None,
+            rounds=len(outcome.seconds),
+            cost_s=cost_s / len(outcomes),
+            message=outcome.message,
+        )
+        for outcome in outcomes
+    ]
