@@ -1,6 +1,7 @@
 """The `shark` command."""
 
 import argparse
+import ast
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -87,9 +88,9 @@ def _inspect_ops(options: argparse.Namespace, config: Config | None) -> Config:
         options.target = options.target or arch
     device, compiler, config = prepare(**runner_options(options), compile_only=True)
     with step("Reading the model"):
-        program = read_model(options.model, _inputs(options), compiler)
+        program = read_model(options.model, _inputs(options), compiler, options.dynamic_shapes)
         config = config or saved_config(program, compiler.target)
-        planned = pipeline.plan(pipeline.lower(program, compiler), config, compiler.target, device.threads)
+        planned = pipeline.plan(pipeline.lower(program, compiler), program, config, compiler.target, device.threads)
     rows = []
     for shape, count in Counter(planned.matmuls).items():
         places = [str(place) for place, other in enumerate(planned.matmuls) if other == shape]
@@ -115,6 +116,7 @@ def tune_model(options: argparse.Namespace) -> None:
             budget_s=options.budget_s,
             output=output,
             tensor_cores=options.tensor_cores,
+            dynamic_shapes=options.dynamic_shapes,
             ray=options.ray,
             **settings,
         )
@@ -122,7 +124,7 @@ def tune_model(options: argparse.Namespace) -> None:
         return
     device, compiler, _ = prepare(**runner_options(options), compile_only=True)
     with step("Compiling for the device"):
-        workshop = Workshop(read_model(options.model, _inputs(options), compiler), compiler, device.threads)
+        workshop = Workshop(options.model, _inputs(options), options.dynamic_shapes, compiler, device.threads)
         result = None
         if options.timings:
             result = offline.take_timings(workshop, options.timings, options.tensor_cores, options.bundle)
@@ -147,8 +149,20 @@ def _inputs(options: argparse.Namespace) -> object:
 def _runner(options: argparse.Namespace, inputs: object, compile_only: bool = False) -> SharkRunner:
     with step("Compiling"):
         return SharkRunner(
-            options.model, inputs, **runner_options(options), verify=options.verify, compile_only=compile_only
+            options.model,
+            inputs,
+            **runner_options(options),
+            dynamic_shapes=options.dynamic_shapes,
+            verify=options.verify,
+            compile_only=compile_only,
         )
+
+
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, MemoryError, RecursionError, TypeError):
+        raise argparse.ArgumentTypeError("write it as in Python, such as \"[{0: 'batch', 1: 'seq'}, None]\"") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -158,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
     def add_command(name: str, action: Callable[[argparse.Namespace], None], output: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
-        kinds = "a SavedModel folder, or a .keras, .pt2, .mlir or .shark file"
+        kinds = "a SavedModel folder, or a .keras, .pt2, .onnx, .mlir or .shark file"
         command.add_argument("model", nargs="?" if name == "inspect" else None, help=kinds)
         command.add_argument("files", nargs="*", metavar="INPUT", help="x.npy, name=x.npy or all.npz")
         add_flag(
@@ -172,6 +186,7 @@ def _parser() -> argparse.ArgumentParser:
             help="the same",
         )
         add_flag(command, "output", "-o", metavar="FILE", help=output)
+        add_flag(command, "dynamic_shapes", type=_literal, metavar="AXES", help="""such as "[{0: 'batch'}]\"""")
         add_runner_flags(command)
         return command
 

@@ -1,5 +1,6 @@
 """The stages from a Program to an Executable. Each returns a value that can be inspected alone."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ from shark.kernels.plan import Plan
 from shark.program import Program, weight_names
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
-from shark.runtime.weights import Weights
+from shark.runtime.weights import Packing, Weights
 from shark.targets import CpuTarget, Target
 
 
@@ -35,15 +36,23 @@ def lower(program: Program, compiler: Compiler) -> bytes:
     return compiler.advance(program.ir, None, "input")
 
 
-def plan(linalg: bytes, config: Config | None, target: Target, threads: int) -> Planned:
+def plan(
+    linalg: bytes,
+    program: Program,
+    config: Config | None,
+    target: Target,
+    threads: int,
+    packed: Mapping[str, Packing] = {},
+) -> Planned:
+    """Weights that are `packed` already keep that layout, unless the config says otherwise."""
     module = parse(linalg)
-    graph = read_graph(module)
+    graph = read_graph(module, program.signature)
     assignment = Assignment(config, graph.matmuls, target)
     if isinstance(target, CpuTarget):
-        decided = plan_cpu(graph, assignment, target, threads)
+        decided = plan_cpu(graph, assignment, target, threads, packed)
     else:
         decided = plan_gpu(graph, assignment, target)
-    assignment.finish()
+    assignment.finish(expects_all=not program.is_partial)
     weights = list(reversed(weight_names(module).values()))
     return Planned(serialize(module), decided, weights, [matmul.shape for matmul in graph.matmuls])
 
@@ -65,8 +74,10 @@ def build_without_weights(planned: Planned, program: Program, compiler: Compiler
     """The weights are laid out, but have no memory yet."""
     binary, dispatches = generate_code(planned, compiler)
     packings = {name: packing for name, packing in planned.plan.packings.items() if name in planned.weights}
-    layout = Weights(np.empty(0, np.uint8), dict.fromkeys(planned.weights, (0, 0)), packings)
-    return Executable(binary, program.entry_point, layout, program.signature, compiler.target, dispatches)
+    names = [*planned.weights, *(name for name, _ in program.signature.state)]
+    layout = Weights(np.empty(0, np.uint8), dict.fromkeys(names, (0, 0)), packings)
+    signature = program.signature.limited(planned.plan.limits)
+    return Executable(binary, program.entry_point, layout, signature, compiler.target, dispatches)
 
 
 def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:

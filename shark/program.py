@@ -1,13 +1,13 @@
 """What every frontend returns."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
 from shark.iree_utils import operations
-from shark.runtime.signature import Signature
+from shark.runtime.signature import Dimension, Signature
 from shark.runtime.tensors import Array
 from shark.runtime.weights import SCOPE
 
@@ -21,6 +21,10 @@ class Program:
     reference: Callable[[list[Array]], list[Array]] | None = None  # runs the model in its framework
     returns: str = "numpy"  # the kind of tensor that the model gives for NumPy inputs
     entry_point: str = "main"
+    is_partial: bool = False  # A config may have entries for more than this program.
+    # For a frontend with only static shapes: the dynamic dimensions, and the program for inputs of other sizes.
+    dimensions: tuple[Dimension, ...] = ()
+    specialize: Callable[[Sequence[Array]], "Program"] | None = None
     config: str | None = None  # the JSON that a saved model was built with
 
 

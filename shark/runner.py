@@ -1,21 +1,27 @@
 """SharkRunner: calls the stages in order."""
 
+import functools
 import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from shark import pipeline
 from shark.annotate.assign import check_device
 from shark.annotate.config import Config
 from shark.annotate.reading import read_config
-from shark.errors import ConfigWarning
+from shark.errors import ConfigWarning, SharkError
 from shark.files import PathLike, write_atomically
 from shark.frontends import read_model
+from shark.frontends.dimensions import resized
 from shark.iree_utils import Compiler, parse
 from shark.program import Program
-from shark.runtime.compiled_model import CompiledModel
+from shark.runtime.compiled_model import CompiledModel, Runs
 from shark.runtime.devices import Device
 from shark.runtime.executable import Executable
 from shark.runtime.saved import Source
 from shark.runtime.session import Session
+from shark.runtime.tensors import Array
+from shark.specializing import Specializations
 from shark.targets import Target
 from shark.verify import NARROWED, relative_error, verify_outputs
 
@@ -43,11 +49,14 @@ def checked_config(path: PathLike | None, target: Target) -> Config | None:
     return config
 
 
-def verify_against_framework(session: Session, executable: Executable, program: Program) -> float:
-    """Returns the largest relative error on the example inputs."""
+def verify_against_framework(session: Runs, executable: Executable, program: Program, arrays: list[Array]) -> float:
+    """Returns the largest relative error. Neither side's state advances."""
     assert program.reference
-    actual = executable.signature.checked_outputs(session.run(program.example))
-    expected = program.reference(program.example)
+    try:
+        actual = session.run([array.copy() for array in arrays])
+    finally:
+        session.reset()
+    expected = program.reference(arrays)
     narrows = any(row.narrowed for row in executable.dispatches)
     verify_outputs(executable.signature.output_names, actual, expected, NARROWED if narrows else 0)
     return max(map(relative_error, actual, expected))
@@ -73,6 +82,7 @@ class SharkRunner(CompiledModel):
         device: Where the model runs.
         model_config_path: A tuning file. Nothing else about the runner changes when it is given.
         threads: CPU threads. The default is the CPUs that this process may use.
+        dynamic_shapes: The axes that vary, laid out like `inputs`: `({0: "batch", 1: "seq"}, ...)`.
         verify: Compare with the framework on `inputs`, and raise on a mismatch.
         target: The architecture to build for. The default is the device's own.
         compile_only: Build without running, so that `target` need not be present.
@@ -82,6 +92,8 @@ class SharkRunner(CompiledModel):
         relative_error: The largest error against the framework that the comparison found, if one was made.
     """
 
+    _is_part_of_a_model = False
+
     def __init__(
         self,
         model: object,
@@ -90,24 +102,54 @@ class SharkRunner(CompiledModel):
         model_config_path: PathLike | None = None,
         *,
         threads: int | None = None,
+        dynamic_shapes: object = None,
         verify: bool = True,
         target: str | None = None,
         compile_only: bool = False,
         repro_dir: PathLike | None = None,
     ) -> None:
         where, compiler, config = prepare(device, model_config_path, threads, target, repro_dir, compile_only)
-        program = read_model(model, inputs, compiler)
+        program = replace(read_model(model, inputs, compiler, dynamic_shapes), is_partial=self._is_part_of_a_model)
         config = config or saved_config(program, compiler.target)
         linalg = pipeline.lower(program, compiler)
-        planned = pipeline.plan(linalg, config, compiler.target, where.threads)
+        planned = pipeline.plan(linalg, program, config, compiler.target, where.threads)
         source = Source(program.ir, config.to_json() if config else None)
         super().__init__(
             pipeline.build(planned, program, compiler), source, None if compile_only else where, program.returns
         )
         self._ir = planned.ir
         self.relative_error: float | None = None
-        if verify and program.reference and self._session:
-            self.relative_error = verify_against_framework(self._session, self.executable, program)
+        if not isinstance(self._session, Session):
+            return
+        if verify and program.reference:
+            self.relative_error = verify_against_framework(self._session, self.executable, program, program.example)
+        if program.specialize:
+            build = functools.partial(_specialize, program.specialize, self.executable, config, compiler, where)
+            self._session = Specializations(self._session, program.example, build)
+            self._signature = replace(self._signature, dimensions=program.dimensions)
+        elif program.reference:
+            self._try_size_one(self._session, program)
+
+    def _try_size_one(self, session: Session, program: Program) -> None:
+        """Tracers assume that dynamic sizes exceed 1, and code such as `squeeze` acts differently at 1."""
+        dimensions = list(self._signature.dimensions)
+        for number, dimension in enumerate(dimensions):
+            if dimension.low == 1 and not dimension.terms:
+                try:
+                    arrays = self._signature.arrays(resized(program.example, dimensions, {dimension.name: 1}))
+                    verify_against_framework(session, self.executable, program, arrays)
+                except SharkError:
+                    dimensions[number] = replace(dimension, low=2)
+        self._signature = replace(self._signature, dimensions=tuple(dimensions))
+        self.executable = replace(self.executable, signature=self._signature)
+
+    def save(self, path: PathLike) -> None:
+        if isinstance(self._session, Specializations):
+            raise SharkError(
+                "With dynamic_shapes, a TensorFlow model is traced again for each shape, so it cannot be saved. "
+                "Save a runner without them for each shape that you need."
+            )
+        super().save(path)
 
     @property
     def mlir(self) -> str:
@@ -116,3 +158,22 @@ class SharkRunner(CompiledModel):
 
     def save_mlir(self, path: PathLike) -> None:
         write_atomically(path, self.mlir)
+
+
+def _specialize(
+    trace: Callable[[Sequence[Array]], Program],
+    first: Executable,
+    config: Config | None,
+    compiler: Compiler,
+    device: Device,
+    arrays: Sequence[Array],
+) -> Session:
+    """A build for another shape. It reads the first build's snapshot of the weights, in place if it can."""
+    program = replace(trace(arrays), is_partial=True)
+    planned = pipeline.plan(
+        pipeline.lower(program, compiler), program, config, compiler.target, device.threads, first.weights.packings
+    )
+    executable = pipeline.build_without_weights(planned, program, compiler)
+    if executable.weights.spans.keys() <= first.weights.spans.keys():
+        return Session(replace(executable, weights=first.weights), device)
+    return Session(executable.with_weights(program.weights | first.weights.sources()), device)

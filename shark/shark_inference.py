@@ -11,6 +11,7 @@ _FRONTENDS = {
     **dict.fromkeys(("tensorflow", "tf", "keras"), "tensorflow"),
     **dict.fromkeys(("pytorch", "torch"), "torch"),
     **dict.fromkeys(("mlir", "linalg", "stablehlo", "mhlo"), "mlir"),
+    "onnx": "onnx",
 }
 
 

@@ -77,3 +77,9 @@ def bert_inputs(batch=1, length=32):
 
 def as_torch(inputs):
     return {name: torch.as_tensor(array) for name, array in inputs.items()}
+
+
+def only_runtime(code, *allowed):
+    """`code`, on a machine that has only NumPy and IREE's runtime."""
+    absent = {"torch", "tensorflow", "iree.compiler", "rich", "pydantic", "platformdirs", "ml_dtypes"} - set(allowed)
+    return f"import sys; sys.modules.update(dict.fromkeys({sorted(absent)})); {code}"

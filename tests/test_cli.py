@@ -65,3 +65,21 @@ def test_errors_are_one_message(expected, arguments, message, capsys):
     Path("model.txt").write_text("text")
     assert main(["run", *arguments]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_compiled_file_runs_at_another_size(expected):
+    model = torch.nn.Linear(32, 4)
+    exported = torch.export.export(model, (torch.as_tensor(X),), dynamic_shapes=({0: torch.export.Dim("n")},))
+    torch.export.save(exported, "dynamic.pt2")
+    assert main(["compile", "dynamic.pt2", "x.npy", "--dynamic_shapes", "[{0: 'batch'}]"]) == 0
+    np.save("fewer.npy", X[:3])
+    assert main(["run", "dynamic.shark", "fewer.npy", "-o", "y.npy"]) == 0
+    assert_close(np.load("y.npy"), model(torch.as_tensor(X[:3])).detach())
+
+
+def test_a_build_for_a_gpu_that_is_absent(expected, capsys):
+    assert main(["compile", "model.pt2", "--device=gpu", "--compile_only", "--target=sm_90", "-o", "m.vmfb"]) == 0
+    assert b".target sm_80" in Path("m.vmfb").read_bytes()
+    assert main(["inspect", "model.pt2", "--device=cuda", "--target=sm_80", "-o", "gpu.json"]) == 0
+    assert main(["inspect", "model.pt2", "--model_config_path=gpu.json"]) == 0
+    assert "config options[1]" in capsys.readouterr().out

@@ -79,12 +79,16 @@ class Assignment:
         for matmul, choice in zip(matmuls, choices, strict=True):
             if choice:
                 self._used.add(choice.number)
-                if matmul.shape.k % choice.entry.split_k:
+                if matmul.shape.dynamic and choice.entry.pipeline != "CPU":
+                    raise choice.error(
+                        "match", f"a GPU's tiles must divide the op, and {matmul.shape} is dynamic. Remove it."
+                    )
+                if choice.entry.split_k > 1 and ("k" in matmul.shape.dynamic or matmul.shape.k % choice.entry.split_k):
                     raise choice.error("split_k", f"{choice.entry.split_k} does not divide the K of {matmul.shape}.")
         return choices
 
-    def finish(self) -> None:
-        """Reports the entries that no kernel took."""
+    def finish(self, expects_all: bool) -> None:
+        """Reports the entries that no kernel took, unless the config is known to cover more than this program."""
         unused = [choice for choice in self._choices if choice.number not in self._used]
         for matmul in self._matmuls:
             if (choice := self._chosen.get(matmul.serial)) in unused and choice and matmul.shape.dtype != "f32":
@@ -92,7 +96,7 @@ class Assignment:
                     "match",
                     f"{matmul.shape} runs on IREE's own codegen, which takes no CPU entry. Remove it.",
                 )
-        if not unused:
+        if not (unused and expects_all):
             return
         listed = ", ".join(f"options[{choice.number}].match" for choice in unused[:10]) + ", ..." * (len(unused) > 10)
         advice = f"The model has {_summary(self._matmuls)}. `shark inspect` writes a config for them."
@@ -111,7 +115,8 @@ class Assignment:
         """The entry that says most about the shape."""
         if shape not in self._by_shape:
             found = [c for c in self._choices if c.entry.match and c.entry.match.accepts(shape)]
-            best = [choice for choice in found if _precision(choice) == max(map(_precision, found))]
+            most = max((_precision(choice, shape) for choice in found), default=None)
+            best = [choice for choice in found if _precision(choice, shape) == most]
             for other in best[1:]:
                 if other.entry.model_dump(exclude={"match"}) != best[0].entry.model_dump(exclude={"match"}):
                     raise other.error(
@@ -123,13 +128,15 @@ class Assignment:
         return self._by_shape[shape]
 
 
-def _precision(choice: Choice) -> int:
-    return len(choice.entry.match.model_dump(exclude_none=True)) if choice.entry.match else 0
+def _precision(choice: Choice, shape: MatmulShape) -> tuple[int, int]:
+    """A dynamic size matches its example's value, which says less than a fixed one does."""
+    keys = choice.entry.match.model_dump(exclude_none=True).keys() if choice.entry.match else set()
+    return len(keys - set(shape.dynamic)), len(keys)
 
 
 def _line_up(choices: Sequence[Choice], matmuls: Sequence[Matmul]) -> dict[int, Choice]:
     """SHARK's files list all matmuls, or all but attention's. The batched ones have a longer tile."""
-    unbatched = [matmul for matmul in matmuls if matmul.shape.b == 1]
+    unbatched = [matmul for matmul in matmuls if not matmul.shape.is_batched]
     listed = next((each for each in (matmuls, unbatched) if len(each) == len(choices)), None)
     cure = f"It has {_summary(matmuls)}. Give each entry a `match`, or list them as `shark inspect` does."
     if listed is None:
@@ -144,7 +151,7 @@ def _line_up(choices: Sequence[Choice], matmuls: Sequence[Matmul]) -> dict[int, 
         return [
             f"options[{choice.number}] has {length} tile sizes and would meet {matmul.shape}"
             for matmul, choice, length in zip(order, choices, lengths, strict=True)
-            if {3, 4} <= marked and length == 3 and matmul.shape.b > 1
+            if {3, 4} <= marked and length == 3 and matmul.shape.is_batched
         ]
 
     for order in (listed, sorted(listed, key=lambda matmul: matmul.serial)):

@@ -36,7 +36,8 @@ class Match(_Section):
     @staticmethod
     def exactly(shape: MatmulShape) -> "Match":
         sizes = {"b": shape.b if shape.b > 1 else None, "m": shape.m, "n": shape.n, "k": shape.k}
-        return Match.model_validate({"op": shape.op, **sizes, "dtype": shape.dtype})
+        fixed = {axis: size for axis, size in sizes.items() if axis not in shape.dynamic}
+        return Match.model_validate({"op": shape.op, **fixed, "dtype": shape.dtype})
 
     def accepts(self, shape: MatmulShape) -> bool:
         given = self.model_dump(exclude_none=True, exclude={"op"})
@@ -72,15 +73,18 @@ class Config(_Section):
     @staticmethod
     def keyed(entries: Mapping[MatmulShape, Sequence[Entry]], target: Target) -> "Config":
         """One entry for each shape, from the settings of every op of that shape."""
-        options = []
+        options: dict[Match, Entry] = {}  # Shapes that differ only where they are dynamic share an entry.
         for shape, settings in entries.items():
             first, *rest = (entry.model_copy(update={"match": Match.exactly(shape)}) for entry in settings)
             if any(other != first for other in rest):
                 warnings.warn(
                     f"Ops of {shape} differ in their settings. The first is written.", ConfigWarning, stacklevel=2
                 )
-            options.append(first)
-        return Config(target=Hardware.model_validate({"device": target.device, "arch": target.arch}), options=options)
+            options.setdefault(Match.exactly(shape), first)
+        return Config(
+            target=Hardware.model_validate({"device": target.device, "arch": target.arch}),
+            options=list(options.values()),
+        )
 
     def to_json(self) -> str:
         """One entry to a line, so that files diff well."""

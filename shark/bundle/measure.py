@@ -36,7 +36,7 @@ def measure(
             session = Session(
                 case.executable.with_weights(weights), dataclasses.replace(device, cuda_graphs=case.cuda_graphs)
             )
-            outputs = session.run(inputs)[: len(case.executable.signature.outputs)]
+            outputs = session.run(inputs)
         except SharkError as error:
             outcomes[case.name] = Outcome(case.name, "failed", message=str(error))
             if not expected:

@@ -32,7 +32,7 @@ def build(options: argparse.Namespace) -> None:
         linalg = pipeline.lower(program, compiler)
     cases = []
     for name, chosen in {"untuned": None, **({"tuned": config} if config else {})}.items():
-        planned = pipeline.plan(linalg, chosen, compiler.target, device.threads)
+        planned = pipeline.plan(linalg, program, chosen, compiler.target, device.threads)
         for graphs in (False, True) if device.kind == "cuda" else (False,):
             label = name + " with CUDA graphs" * graphs
             with step(f"Compiling {label}"):

@@ -9,8 +9,15 @@ from shark.errors import ModelError
 from shark.iree_utils import Compiler
 from shark.program import Program
 
-_SUFFIXES = {".mlir": "mlir", ".mlirbc": "mlir", ".keras": "tensorflow", ".pt2": "torch", ".shark": "saved"}
-_EXTRAS = {"torch": "torch", "tensorflow": "tf"}
+_SUFFIXES = {
+    ".mlir": "mlir",
+    ".mlirbc": "mlir",
+    ".keras": "tensorflow",
+    ".pt2": "torch",
+    ".onnx": "onnx",
+    ".shark": "saved",
+}
+_EXTRAS = {"torch": "torch", "tensorflow": "tf", "onnx": "onnx"}
 _ACCEPTED = (
     "shark takes a torch.nn.Module, a tf.Module, a tf.function, a Keras model, "
     f"a SavedModel folder, or a file that ends in {', '.join(_SUFFIXES)}."
@@ -35,7 +42,7 @@ def frontend_of(model: object) -> str:
     raise ModelError(f"Cannot compile a {type(model).__name__}. {_ACCEPTED}")
 
 
-def read_model(model: object, inputs: object, compiler: Compiler) -> Program:
+def read_model(model: object, inputs: object, compiler: Compiler, dynamic_shapes: object = None) -> Program:
     name = frontend_of(model)
     try:
         frontend = importlib.import_module(f"shark.frontends.{name}")
@@ -46,5 +53,5 @@ def read_model(model: object, inputs: object, compiler: Compiler) -> Program:
             f"This model needs {error.name}, which is not installed. Install shark's `{_EXTRAS[name]}` extra."
         ) from error
     source = Path(model).expanduser() if isinstance(model, str | os.PathLike) else model
-    program: Program = frontend.read(source, inputs, compiler)
+    program: Program = frontend.read(source, inputs, dynamic_shapes, compiler)
     return program

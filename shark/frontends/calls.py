@@ -10,17 +10,20 @@ from typing import Any
 import numpy as np
 
 from shark.errors import InputError, ModelError, SharkError
-from shark.runtime.signature import IndexCheck, Signature, as_arguments, by_name
+from shark.frontends.dimensions import requested_dimensions
+from shark.runtime.signature import Signature, as_arguments, by_name
 from shark.runtime.tensors import Array, TensorSpec, to_numpy
 from shark.runtime.transfers import DTYPES
 from shark.runtime.tree import Tree
 
-_LIBRARIES = {"torch", "tensorflow", "keras"}
+_LIBRARIES = {"torch", "tensorflow", "keras", "onnx", "onnxruntime", "iree"}
 _OWN_FOLDER = Path(__file__).parent
 
 
 class FlatCall:
-    def __init__(self, function: Callable[..., Any], parameters: Sequence[str], inputs: object) -> None:
+    def __init__(
+        self, function: Callable[..., Any], parameters: Sequence[str], inputs: object, dynamic_shapes: object
+    ) -> None:
         if inputs is None:
             raise InputError("This model needs example inputs. Pass a tuple, or a dict of keyword inputs.")
         args, kwargs = as_arguments(inputs)
@@ -30,6 +33,7 @@ class FlatCall:
         self._arguments, tensors = Tree.flatten(by_name(parameters, args, kwargs))
         self._results = Tree("constant")
         self.example = [_example(*pair) for pair in zip(self._arguments.paths(""), tensors, strict=True)]
+        self.dimensions = requested_dimensions(dynamic_shapes, self._arguments, self.example)
 
     def __call__(self, *tensors: Any) -> list[Any]:
         arguments = list(self._arguments.build(iter(tensors)).items())
@@ -39,10 +43,10 @@ class FlatCall:
             raise ModelError("The model returns no tensor, so there is nothing to compile. Return its result.")
         return outputs
 
-    def signature(self, outputs: Iterable[TensorSpec], checks: Iterable[IndexCheck]) -> Signature:
+    def signature(self, outputs: Iterable[TensorSpec], **rest: Any) -> Signature:
         """Valid once the call has been traced."""
         inputs = tuple(map(TensorSpec.of, self.example))
-        signature = Signature(self._parameters, self._arguments, inputs, self._results, tuple(outputs), tuple(checks))
+        signature = Signature(self._parameters, self._arguments, inputs, self._results, tuple(outputs), **rest)
         for name, spec in zip(signature.output_names, signature.outputs, strict=True):
             if spec.dtype not in DTYPES:
                 raise ModelError(f"{name} has the type {spec.dtype}. Return one of {', '.join(DTYPES)}.")
@@ -59,8 +63,10 @@ def _example(name: str, tensor: Any) -> Array:
     return array.astype(array.dtype.name, order="C")
 
 
-def example_for(signature: Signature, inputs: object) -> list[Array]:
-    """For a model whose signature is known, example inputs are optional."""
+def example_for(signature: Signature, inputs: object, dynamic_shapes: object) -> list[Array]:
+    """For a file that fixes its own signature, example inputs are optional."""
+    if dynamic_shapes is not None:
+        raise InputError("This kind of file fixes its own shapes. Leave dynamic_shapes out.")
     if inputs is None:
         return [np.zeros(spec.shape, spec.numpy_dtype) for spec in signature.inputs]
     return signature.arrays(signature.tensors(*as_arguments(inputs)))

@@ -19,7 +19,7 @@ from shark.runtime.weights import SCOPE
 _MIN_WEIGHT_BYTES = 256
 
 
-def read(model: Path, inputs: object, compiler: Compiler) -> Program:
+def read(model: Path, inputs: object, dynamic_shapes: object, compiler: Compiler) -> Program:
     module = _parse(model)
     function = _entry_point(module, model)
     types = function.attributes["function_type"].value
@@ -27,7 +27,7 @@ def read(model: Path, inputs: object, compiler: Compiler) -> Program:
         [tensor_spec(argument, f"An argument in {model}") for argument in types.inputs],
         [tensor_spec(result, f"A result in {model}") for result in types.results],
     )
-    example = example_for(signature, inputs)
+    example = example_for(signature, inputs, dynamic_shapes)
     source, weights = _lift_constants(compiler.advance(serialize(module), None, "input"), compiler)
     return Program(source, weights, signature, example, entry_point=function.attributes["sym_name"].value)
 

@@ -18,15 +18,22 @@ _DTYPES = {
 }
 
 
+def _shape_and_element(tensor_type: ir.Type) -> tuple[list[int], str]:
+    if isinstance(tensor_type, ir.RankedTensorType):
+        return tensor_type.shape, str(tensor_type.element_type)
+    # The bindings have no classes for the torch dialect's types.
+    parts = re.fullmatch(r"!torch\.vtensor<\[([\d,?]*)\],(.+)>", str(tensor_type))
+    return ([-1 if size == "?" else int(size) for size in parts[1].split(",") if size], parts[2]) if parts else ([], "")
+
+
+def builtin_type(torch_type: ir.Type) -> ir.Type:
+    shape, element = _shape_and_element(torch_type)
+    return ir.RankedTensorType.get(shape, ir.Type.parse(re.sub(r"^[su]i", "i", element)))
+
+
 def tensor_spec(tensor_type: ir.Type, what: str) -> TensorSpec:
     """`what` names the value in an error."""
-    shape: list[int] = []
-    element = ""
-    if isinstance(tensor_type, ir.RankedTensorType):
-        shape, element = tensor_type.shape, str(tensor_type.element_type)
-    elif parts := re.fullmatch(r"!torch\.vtensor<\[([\d,?]*)\],(.+)>", str(tensor_type)):
-        # The bindings have no classes for the torch dialect's types.
-        shape, element = [-1 if size == "?" else int(size) for size in parts[1].split(",") if size], parts[2]
+    shape, element = _shape_and_element(tensor_type)
     if element not in _DTYPES:
         raise ModelError(f"{what} has the type {tensor_type}. Use a ranked tensor of numbers or booleans.")
     if any(size < 0 for size in shape):

@@ -7,11 +7,10 @@ from iree.compiler.passmanager import PassManager
 
 from shark.errors import ModelError
 from shark.frontends.calls import at
+from shark.frontends.functions import entry_block, results_of, set_results
 from shark.frontends.mlir_types import tensor_spec
-from shark.iree_utils import location_names, operations, parse, source_line
-from shark.program import load_weight
+from shark.iree_utils import location_names, parse, source_line
 from shark.runtime.signature import IndexCheck
-from shark.runtime.tensors import TensorSpec
 
 # XLA prints a few ops in its own dialect, which IREE cannot even parse, so they are renamed in the text.
 _RENAMED = {"mhlo.copy": "stablehlo.convert", "mhlo.erf": "math.erf"}
@@ -40,42 +39,9 @@ def parse_xla(text: str, lines: dict[str, tuple[str, int]]) -> ir.Module:
     return module
 
 
-def _main(module: ir.Module) -> ir.Operation:
-    return next(f for f in operations(module, "func.func") if f.attributes["sym_name"].value == "main")
-
-
-def _retype(function: ir.Operation) -> None:
-    block = function.regions[0].blocks[0]
-    results = [value.type for value in block.operations[len(block.operations) - 1].operands]
-    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(block.arguments.types, results))
-    for name in ("arg_attrs", "res_attrs"):
-        if name in function.attributes:
-            del function.attributes[name]
-
-
-def result_specs(module: ir.Module) -> list[TensorSpec]:
-    results = _main(module).attributes["function_type"].value.results
-    return [tensor_spec(result, "The model's output") for result in results]
-
-
-def bind_weights(module: ir.Module, names: list[str]) -> None:
-    """Turns the last arguments of the entry point, which XLA gives to captured tensors, into weights."""
-    function = _main(module)
-    block = function.regions[0].blocks[0]
-    with module.context, ir.Location.unknown():
-        for name in reversed(names):
-            last = len(block.arguments) - 1
-            with ir.InsertionPoint.at_block_begin(block):
-                block.arguments[last].replace_all_uses_with(load_weight(module, name, block.arguments[last].type))
-            block.erase_argument(last)
-        _retype(function)
-
-
 def return_gather_indices(module: ir.Module) -> list[IndexCheck]:
     """XLA clamps the indices that TensorFlow rejects, so the program returns them for calls to check."""
-    function = _main(module)
-    block = function.regions[0].blocks[0]
-    *body, terminator = list(block.operations)
+    body = list(entry_block(module).operations)
     checks, checked = [], []
     for gather in (op.operation for op in body if op.operation.name == "stablehlo.gather"):
         source, indices = gather.operands
@@ -86,10 +52,13 @@ def return_gather_indices(module: ir.Module) -> list[IndexCheck]:
         sizes = tuple(source.type.shape[axis] - slices[axis] + 1 for axis in axes)
         spec = tensor_spec(indices.type, "An index")
         if len(sizes) == 1 or spec.shape[-1:] == (len(sizes),):
-            checks.append(IndexCheck(spec, 0, sizes, f"tf.gather{at(source_line(gather.location))}"))
+            checks.append(IndexCheck(spec, False, sizes, f"tf.gather{at(source_line(gather.location))}"))
             checked.append(indices)
-    with module.context, terminator.location, ir.InsertionPoint(terminator):
-        ir.Operation.create("func.return", operands=[*terminator.operands, *checked])
-        terminator.erase()
-        _retype(function)
+    set_results(module, [*results_of(module), *checked])
     return checks
+
+
+def assigned_arguments(text: str) -> list[int]:
+    """The arguments that are variables whose new values are returned, in the order of those results."""
+    aliases = re.findall(r"alias = \{kind = \"\w+\", parameter_index = array<i64>, parameter_number = (\d+)", text)
+    return [int(number) for number in aliases]

@@ -1,6 +1,7 @@
 """TensorFlow and Keras models, through the StableHLO that XLA makes of them."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import tensorflow as tf
 from shark.errors import InputError, ModelError
 from shark.frontends import stablehlo
 from shark.frontends.calls import FlatCall, at, framework_errors, parameter_names, user_line
+from shark.frontends.functions import results_of, set_arguments, set_results
+from shark.frontends.mlir_types import tensor_spec
 from shark.iree_utils import Compiler, serialize
 from shark.program import Program
 from shark.runtime.signature import as_arguments
@@ -19,37 +22,62 @@ _CHECK_INPUTS = "Check that the model runs on these inputs under tf.function(jit
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "Stateful", "Rng", "ParameterizedTruncatedNormal")
 
 
-def read(model: Any, inputs: object, compiler: Compiler) -> Program:
+def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler) -> Program:
     if isinstance(model, Path):
         with framework_errors(f"Cannot load {model}", "Save it again with this version of TensorFlow."):
             model = tf.saved_model.load(str(model)) if model.is_dir() else tf.keras.models.load_model(model)
-    call = FlatCall(*_entry_point(model, inputs), inputs)
-    specs = [tf.TensorSpec(array.shape, array.dtype) for array in call.example]
+    call = FlatCall(*_entry_point(model, inputs), inputs, dynamic_shapes)
+    names: dict[object, str] = {}  # Each variable keeps its name in every trace.
+
+    def trace(example: Sequence[Array], model: Any = model) -> Program:
+        # The default argument keeps a loaded model, and so its variables, alive.
+        return _trace(call, list(example), names)
+
+    program = trace(call.example)
+    if not call.dimensions:
+        return program
+    if program.signature.state:
+        raise ModelError("A TensorFlow model that assigns to variables cannot have dynamic_shapes. Leave them out.")
+    return dataclasses.replace(program, specialize=trace, dimensions=tuple(call.dimensions))
+
+
+def _trace(call: FlatCall, example: list[Array], names: dict[object, str]) -> Program:
+    specs = [tf.TensorSpec(array.shape, array.dtype) for array in example]
     with framework_errors("TensorFlow could not trace the model", _CHECK_INPUTS):
         function = tf.function(lambda *tensors: call(*tensors), jit_compile=True, autograph=False)
         concrete = function.get_concrete_function(*specs)
         lines = _user_lines(concrete.graph)
         text = function.experimental_get_compiler_ir(*specs)(stage="stablehlo")
     variables = {id(variable.handle): variable for variable in concrete.variables}
-    weights = {
-        f"w{i}": _values(variables[id(captured)].read_value() if captured.dtype == tf.resource else captured)
-        for i, captured in enumerate(concrete.captured_inputs)
-    }
+    captured = dict(enumerate((variables.get(id(each), each) for each in concrete.captured_inputs), start=len(specs)))
+    places = {place: names.setdefault(source.ref(), f"w{len(names)}") for place, source in captured.items()}
     module = stablehlo.parse_xla(text, lines)
-    outputs = stablehlo.result_specs(module)
-    if len(outputs) > len(concrete.structured_outputs):
-        raise ModelError("The model assigns to a tf.Variable. Return the new value instead.")
-    stablehlo.bind_weights(module, list(weights))
+    # XLA returns the new values of variables after the outputs.
+    results, count, assigned = results_of(module), len(concrete.structured_outputs), stablehlo.assigned_arguments(text)
+    if len(results) != count + len(assigned):
+        raise ModelError("Cannot tell which variables the model assigns to. Return the new values instead.")
+    outputs = [
+        TensorSpec(tensor_spec(result.type, "The model's output").shape, output.dtype.name)
+        for result, output in zip(results, concrete.structured_outputs, strict=False)
+    ]
+    set_results(module, [*results[count:], *results[:count]])
+    set_arguments(module, [*assigned, *range(len(specs))], {p: name for p, name in places.items() if p not in assigned})
     checks = stablehlo.return_gather_indices(module)
+    weights = {places[place]: _values(tf.convert_to_tensor(source)) for place, source in captured.items()}
 
-    def reference(arrays: list[Array], model: Any = model) -> list[Array]:
-        # The default argument keeps a loaded model, and so its variables, alive.
-        with framework_errors("The model fails in TensorFlow", "Check the example inputs."):
-            return [to_numpy(output) for output in call(*map(tf.convert_to_tensor, arrays))]
+    def reference(arrays: list[Array]) -> list[Array]:
+        before = [captured[place].numpy() for place in assigned]
+        try:
+            with framework_errors("The model fails in TensorFlow", "Check the example inputs."):
+                return [to_numpy(output) for output in call(*map(tf.convert_to_tensor, arrays))]
+        finally:
+            for place, value in zip(assigned, before, strict=True):
+                captured[place].assign(value)
 
-    typed = zip(outputs, concrete.structured_outputs, strict=True)
-    signature = call.signature((TensorSpec(spec.shape, output.dtype.name) for spec, output in typed), checks)
-    return Program(serialize(module), weights, signature, call.example, reference, returns="tensorflow")
+    state = tuple((places[place], TensorSpec.of(weights[places[place]])) for place in assigned)
+    signature = call.signature(outputs, index_checks=tuple(checks), state=state)
+    signature = dataclasses.replace(signature, inputs=tuple(map(TensorSpec.of, example)))
+    return Program(serialize(module), weights, signature, example, reference, returns="tensorflow")
 
 
 def _values(tensor: Any) -> Array:

@@ -18,7 +18,10 @@ Rule = Callable[..., Any]
 
 def spec_of(node: Any) -> TensorSpec:
     value = node.meta["val"]
-    return TensorSpec(tuple(value.shape), str(value.dtype).removeprefix("torch."))
+    return TensorSpec(
+        tuple(size if isinstance(size, int) else size.node.hint for size in value.shape),
+        str(value.dtype).removeprefix("torch."),
+    )
 
 
 def _attention(
@@ -76,7 +79,13 @@ def decomposition_of(name: str) -> tuple[Any, Rule | None]:
 _COMPARISONS = {op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
 
 
-def round_compared_numbers(graph: Any) -> None:
+def rewrite(exported: Any) -> list[IndexCheck]:
+    """Applies the rewrites that come after decomposition. Returns the checks that calls must make."""
+    _round_compared_numbers(exported.graph)
+    return _guard_indices(exported)
+
+
+def _round_compared_numbers(graph: Any) -> None:
     """PyTorch rounds a number to the tensor's type before it compares them, and torch-mlir does not."""
     for node in graph.nodes:
         if node.target in _COMPARISONS and isinstance(node.args[1], float):
@@ -89,25 +98,35 @@ def round_compared_numbers(graph: Any) -> None:
 _ALONG_A_DIMENSION = {aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.scatter_reduce}
 
 
-def guard_indices(exported: Any) -> list[IndexCheck]:
+def _guard_indices(exported: Any) -> list[IndexCheck]:
     """Clamps every index, which IREE would follow out of bounds, and returns it so that calls can check it."""
     graph = exported.graph
     checks, checked = [], []
     for node in list(graph.nodes):
         op = getattr(node.target, "overloadpacket", None)
 
+        def call(target: Any, *arguments: Any, node: Any = node, **keywords: Any) -> Any:
+            with graph.inserting_before(node), node.args[0].meta["val"].fake_mode:
+                made = graph.call_function(target, arguments, keywords)
+                made.meta["val"] = target(*torch.fx.map_arg(arguments, lambda each: each.meta["val"]), **keywords)
+            return made
+
         def guard(index: Any, dim: int, wraps: bool, node: Any = node, op: Any = op) -> Any:
             size = node.args[0].meta["val"].shape[dim] if node.args[0].meta["val"].dim() else 1
-            low = -size if wraps else 0
-            with graph.inserting_before(node):
-                clamped, returned = (
-                    graph.call_function(aten.clamp.default, (index, low, size - 1)),
-                    graph.call_function(aten.clone.default, (index,)),
-                )
-            clamped.meta, returned.meta = dict(index.meta), dict(index.meta)
-            checks.append(IndexCheck(spec_of(index), low, (size,), f"{op}{at(node.meta['user_line'])}"))
-            checked.append(returned)
-            return clamped
+            where = f"{op}{at(node.meta['user_line'])}"
+            if isinstance(size, int):
+                checked.append(call(aten.clone.default, index))
+                checks.append(IndexCheck(spec_of(index), wraps, (size,), where))
+                return call(aten.clamp.default, index, -size * wraps, size - 1)
+            dtype = index.meta["val"].dtype
+            limit = call(aten.full.default, [1], call(aten.sym_size.int, node.args[0], dim), dtype=dtype)
+            checked.append(call(aten.cat.default, [call(aten.reshape.default, index, [-1]), limit]))
+            checks.append(IndexCheck(spec_of(checked[-1]), wraps, (), where))
+            limit = call(aten.view.default, limit, [])
+            lowest = call(aten.mul.Tensor, limit, -wraps)
+            return call(
+                aten.maximum.default, call(aten.minimum.default, index, call(aten.sub.Tensor, limit, 1)), lowest
+            )
 
         if op == aten.embedding:
             node.update_arg(1, guard(node.args[1], 0, wraps=False))

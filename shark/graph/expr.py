@@ -12,13 +12,14 @@ import numpy as np
 
 from shark.graph.index import Index, Var
 from shark.graph.interned import Interned
+from shark.graph.sizes import Size
 
 
 @dataclass(eq=False, repr=False)
 class Tensor:
     """A flat array. A reshape of a tensor is the same tensor."""
 
-    size: int
+    size: Size  # 0 if it is unknown
     dtype: str  # as MLIR spells it
     definition: Expr | None = None  # the element at `position`; None if shark cannot see inside
     value: Any = None  # where it is in the IR
@@ -112,7 +113,7 @@ class Gather(Expr):
     tensor: Tensor
     offset: Index
     coordinates: tuple[Expr, ...]
-    axes: tuple[tuple[int, int], ...]  # the size and the stride of each coordinate's axis
+    axes: tuple[tuple[Size, Size], ...]  # the size and the stride of each coordinate's axis
 
     @property
     def operands(self) -> tuple[Expr, ...]:

@@ -1,6 +1,5 @@
 """The expression for one result of a linalg op."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
@@ -24,6 +23,8 @@ from shark.graph.expr import (
 )
 from shark.graph.index import Index, Var, ravel, strides_of, unravel, weighted_sum
 from shark.graph.matmuls import Axes
+from shark.graph.shapes import Shape, Shapes
+from shark.graph.sizes import Size, example, product
 
 DTYPES = {"f32", "i1", "i8", "i16", "i32", "i64", "index"}
 
@@ -50,10 +51,10 @@ def elementwise(op: ir.Operation, operands: Sequence[Expr], dtype: str) -> Expr:
     if op.name in ("math.powf", "math.fpowi") and isinstance(power := through_views(operands[1]), Const):
         if power.number not in (1, 2, 3, 4):
             raise Unreadable
-        product = operands[0]
+        total = operands[0]
         for _ in range(int(power.number) - 1):
-            product = apply("arith.mulf", product, operands[0])
-        return product
+            total = apply("arith.mulf", total, operands[0])
+        return total
     if op.name not in ELEMENTWISE_OPS or not {dtype, *(operand.dtype for operand in operands)} <= DTYPES:
         raise Unreadable
     predicate = op.attributes["predicate"].value if "predicate" in op.attributes else None
@@ -63,25 +64,27 @@ def elementwise(op: ir.Operation, operands: Sequence[Expr], dtype: str) -> Expr:
 class Loops:
     """A linalg op's loop nest, seen from one element of one result."""
 
-    def __init__(self, op: ir.Operation, result: int, position: Var, tensor_of: Callable[[ir.Value], Tensor]):
+    def __init__(
+        self, op: ir.Operation, result: int, position: Var, tensor_of: Callable[[ir.Value], Tensor], shapes: Shapes
+    ):
         attribute = linalg.get_indexing_maps(op) if op.regions and op.regions[0].blocks else None
         if attribute is None:
             raise Unreadable
-        self._tensor_of = tensor_of
+        self._tensor_of, self._shapes = tensor_of, shapes
         self._operands = list(op.operands)
         self._block = op.regions[0].blocks[0]
         self._output = len(self._operands) - len(op.results) + result
         self._result = result
         self._maps = [[_axis(expr) for expr in entry.value.results] for entry in attribute]
-        self.sizes: dict[int, int] = {}
+        self.sizes: dict[int, Size] = {}
         for operand, axes in zip(self._operands, self._maps, strict=True):
-            shape = operand.type.shape if axes else []
-            if any(size <= 0 for size in shape):
-                raise Unreadable
-            self.sizes |= {axis: size for axis, size in zip(axes, shape, strict=True) if axis is not None}
+            for axis, size in zip(axes, self._shape(operand) if axes else (), strict=True):
+                # Sizes that may differ at run time are left to IREE, which checks them.
+                if axis is not None and self.sizes.setdefault(axis, size) != size:
+                    raise Unreadable
         outer = self._maps[self._output]
         kept = [axis for axis in outer if axis is not None]
-        if len(set(kept)) < len(kept) or math.prod(self.sizes[axis] for axis in kept) != position.size:
+        if len(set(kept)) < len(kept) or product(self.sizes[axis] for axis in kept) != position.size:
             raise Unreadable
         self._reduced = [axis for axis in self.sizes if axis not in outer]
         self._coordinates = dict(zip(kept, unravel(position.index, (self.sizes[a] for a in kept)), strict=True))
@@ -102,8 +105,8 @@ class Loops:
         if combiner not in IDENTITIES or str(yielded.type) != "f32":
             raise Unreadable
         value: Expr
-        if product := self.product(serial):
-            value = product
+        if dot := self.product(serial):
+            value = dot
         else:
             over = self._reduce_over("r")
             value = Reduce("f32", combiner, over, self._read(term))
@@ -121,7 +124,7 @@ class Loops:
 
     @property
     def axes(self) -> Axes:
-        return Axes(self.sizes, self._maps)
+        return Axes({axis: example(size) for axis, size in self.sizes.items()}, self._maps)
 
     def product(self, serial: int, any_type: bool = False) -> Dot | None:
         """The op as a sum of products of its two inputs, if it is a matmul."""
@@ -138,6 +141,11 @@ class Loops:
         over = self._reduce_over(f"k{serial}")
         return Dot(str(term.type), serial, over, self._load(0), self._load(1))
 
+    def _shape(self, value: ir.Value) -> Shape:
+        if (shape := self._shapes.of(value)) is None:
+            raise Unreadable
+        return shape
+
     def _yielded(self) -> ir.Value:
         return self._block.operations[len(self._block.operations) - 1].operands[self._result]
 
@@ -151,7 +159,7 @@ class Loops:
 
     def _reduce_over(self, name: str) -> Var:
         sizes = [self.sizes[axis] for axis in self._reduced]
-        over = Var(name, math.prod(sizes))
+        over = Var(name, product(sizes))
         self._coordinates |= dict(zip(self._reduced, unravel(over.index, sizes), strict=True))
         return over
 
@@ -160,7 +168,7 @@ class Loops:
         if not isinstance(value.type, ir.RankedTensorType):
             return self._read(value)
         coordinates = (Index.of(0) if axis is None else self._coordinates[axis] for axis in self._maps[operand])
-        return load(self._tensor_of(value), ravel(coordinates, value.type.shape))
+        return load(self._tensor_of(value), ravel(coordinates, self._shape(value)))
 
     def _read(self, value: ir.Value) -> Expr:
         if value not in self._values:
@@ -181,6 +189,11 @@ class Loops:
         op = value.owner.operation
         if op.name == "arith.constant":
             return constant_of(op.attributes["value"], str(value.type))
+        if (size := self._shapes.scalar(value)) is not None:
+            position = Position("index", Index.of(size))
+            return (
+                position if str(value.type) == "index" else apply("arith.index_cast", position, dtype=str(value.type))
+            )
         if op.name == "linalg.index":
             return Position("index", self._coordinates[op.attributes["dim"].value])
         if op.name == "tensor.extract":
@@ -201,13 +214,11 @@ class Loops:
         return self._read(_before_widening(value))
 
     def _gather(self, source: ir.Value, coordinates: list[Expr]) -> Expr:
-        shape = source.type.shape
-        if any(size <= 0 for size in shape):
-            raise Unreadable
+        shape = self._shape(source)
         known, from_data, axes = [], [], []
         for coordinate, size, stride in zip(coordinates, shape, strides_of(shape), strict=True):
             index = _as_index(coordinate)
-            if index and index.lower >= 0 and index.upper < size:
+            if index and index.is_within(0, size):
                 known.append((index, stride))
             else:
                 from_data.append(coordinate)

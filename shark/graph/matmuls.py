@@ -1,14 +1,13 @@
 """A model's matmuls: the ops that a config addresses."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from iree.compiler import ir
 
 from shark.graph.expr import Dot, Expr, Tensor, indices_in, substitute
-from shark.graph.index import Index, Var, cuts, unravel, weighted_sum
+from shark.graph.index import Index, Var, digits_of, unravel, weighted_sum
+from shark.graph.sizes import Size, example, product
 
 
 @dataclass(frozen=True)
@@ -20,15 +19,20 @@ class MatmulShape:
     n: int
     k: int
     dtype: str = "f32"
+    dynamic: str = ""  # the letters of the sizes that vary, which hold their values for the example inputs
+
+    @property
+    def is_batched(self) -> bool:
+        return self.b > 1 or "b" in self.dynamic
 
     @property
     def op(self) -> str:
-        return "batch_matmul" if self.b > 1 else "matmul"
+        return "batch_matmul" if self.is_batched else "matmul"
 
     @property
     def dimensions(self) -> str:
-        batch = f"{self.b} x " if self.b > 1 else ""
-        return f"{batch}{self.m}x{self.n}x{self.k}" + ("" if self.dtype == "f32" else f" {self.dtype}")
+        b, m, n, k = ("?" if axis in self.dynamic else getattr(self, axis) for axis in "bmnk")
+        return f"{b} x " * self.is_batched + f"{m}x{n}x{k}" + ("" if self.dtype == "f32" else f" {self.dtype}")
 
     def __str__(self) -> str:
         return f"{self.op} {self.dimensions}"
@@ -61,18 +65,18 @@ def split_position(
 
     `roles` names a variable for each combination. Returns those variables, and `position` in terms of them.
     """
-    strides = cuts(position, indices_in(*sides))
-    if strides is None:
+    found = digits_of(position, indices_in(*sides))
+    if found is None:
         return None
-    digits = [(Var(f"d{low}", high // low), low) for low, high in pairwise(strides)][::-1]
+    digits = [(Var(f"d{number}", size), stride) for number, (size, stride) in enumerate(found)]
     in_digits = {position: weighted_sum((digit.index, stride) for digit, stride in digits)}
     moved = [substitute(side, in_digits).variables for side in sides]
     variables: dict[str, Var] = {}
-    parts: list[tuple[Index, int]] = []
+    parts: list[tuple[Index, Size]] = []
     for name in dict.fromkeys(roles.values()):
         own = [(digit, stride) for digit, stride in digits if roles[tuple(digit in v for v in moved)] == name]
         sizes = [digit.size for digit, _ in own]
-        variables[name] = Var(name, math.prod(sizes))
+        variables[name] = Var(name, product(sizes))
         parts += zip(unravel(variables[name].index, sizes), (stride for _, stride in own), strict=True)
     return variables, weighted_sum(parts)
 
@@ -89,5 +93,6 @@ def shape_of(dot: Dot, position: Var, sides: Sequence[Expr]) -> MatmulShape | No
     split = split_position(position, sides, MATMUL_ROLES)
     if split is None:
         return None
-    b, m, n = (split[0][name].size for name in "bmn")
-    return MatmulShape(b, m, n, dot.over.size, dot.lhs.dtype)
+    sizes = {**{name: split[0][name].size for name in "bmn"}, "k": dot.over.size}
+    b, m, n, k = map(example, sizes.values())
+    return MatmulShape(b, m, n, k, dot.lhs.dtype, "".join(axis for axis in sizes if not isinstance(sizes[axis], int)))

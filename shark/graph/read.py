@@ -1,17 +1,19 @@
 """Reading a module of linalg ops into a graph."""
 
 import contextlib
-import math
 from dataclasses import dataclass, field
 
 from iree.compiler import ir
 
-from shark.graph.expr import Dot, Expr, Tensor, load, tensors_read, through_views
+from shark.graph.expr import Dot, Expr, Tensor, indices_in, load, tensors_read, through_views
 from shark.graph.index import ravel, unravel
 from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise
 from shark.graph.matmuls import Matmul, shape_of
+from shark.graph.shapes import Shapes, input_sizes
+from shark.graph.sizes import Size, as_one_term, product
 from shark.iree_utils import operations, source_line
 from shark.program import weight_names
+from shark.runtime.signature import Signature
 
 _RESHAPES = {"tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
 PURE_DIALECTS = ("linalg.", "tensor.", "arith.", "math.", "iree_linalg_ext.")
@@ -20,6 +22,7 @@ PURE_DIALECTS = ("linalg.", "tensor.", "arith.", "math.", "iree_linalg_ext.")
 @dataclass
 class Graph:
     module: ir.Module
+    shapes: Shapes
     tensors: list[Tensor] = field(default_factory=list)  # in program order
     matmuls: list[Matmul] = field(default_factory=list)  # in the order of a positional config
     # For each tensor that expressions cannot describe, what its op reads.
@@ -27,13 +30,14 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)  # read by returns, and by other ops with effects
 
 
-def read_graph(module: ir.Module) -> Graph:
-    reader = _Reader(module)
+def read_graph(module: ir.Module, signature: Signature | None = None) -> Graph:
+    """Without a `signature`, dynamic sizes are unknown."""
+    reader = _Reader(module, Shapes(input_sizes(signature) if signature else {}))
     for function in operations(module, "util.func", "func.func"):
         blocks = function.regions[0].blocks
         # Values that cross between blocks would need an analysis of the control flow.
         if len(blocks) == 1:
-            for op in blocks[0].operations:
+            for op in list(blocks[0].operations):
                 reader.read(op.operation)
     graph = reader.graph
     graph.matmuls = _in_dependency_order(graph)
@@ -41,14 +45,17 @@ def read_graph(module: ir.Module) -> Graph:
 
 
 class _Reader:
-    def __init__(self, module: ir.Module) -> None:
-        self.graph = Graph(module)
+    def __init__(self, module: ir.Module, shapes: Shapes) -> None:
+        self.graph, self._shapes = Graph(module, shapes), shapes
         self._tensors: dict[ir.Value, Tensor] = {}
         self._weights = weight_names(module)
 
     def read(self, op: ir.Operation) -> None:
         results = [result for result in op.results if isinstance(result.type, ir.RankedTensorType)]
-        if op.name in _RESHAPES and all(map(_is_static, (op.operands[0], op.result))):
+        self._shapes.follow(op)
+        if op.name == "tensor.dim" and not any(op.result.uses):
+            return
+        if op.name in _RESHAPES and self._size(op.operands[0]) == self._size(op.result) != 0:
             self._tensors[op.result] = self._tensor_of(op.operands[0])
             return
         is_pure = op.name.startswith(PURE_DIALECTS)
@@ -57,11 +64,14 @@ class _Reader:
         for number, result in enumerate(results):
             tensor = self._tensor_of(result)
             self.graph.tensors.append(tensor)
-            if is_pure and _is_static(result):
+            if is_pure and tensor.size:
                 with contextlib.suppress(Unreadable):
                     tensor.definition = self._definition(op, number, tensor)
             if tensor.definition:
-                tensor.constant = all(source.constant for source in tensors_read(tensor.definition))
+                is_fixed = isinstance(tensor.size, int) and all(
+                    index.is_fixed for index in indices_in(tensor.definition)
+                )
+                tensor.constant = is_fixed and all(source.constant for source in tensors_read(tensor.definition))
             elif op.name == "util.global.load":
                 tensor.weight = self._weights.get(op.attributes["global"].value)
                 tensor.constant = tensor.weight is not None
@@ -71,7 +81,7 @@ class _Reader:
 
     def _definition(self, op: ir.Operation, number: int, tensor: Tensor) -> Expr:
         if op.name.startswith("linalg."):
-            loops = Loops(op, number, tensor.position, self._tensor_of)
+            loops = Loops(op, number, tensor.position, self._tensor_of, self._shapes)
             serial = len(self.graph.matmuls)
             if dot := loops.product(serial, any_type=True):
                 self._add_matmul(op, loops, dot, tensor)
@@ -83,14 +93,25 @@ class _Reader:
             if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
                 raise Unreadable
             return constant_of(value.get_splat_value(), tensor.dtype)
-        if op.name == "tensor.extract_slice" and len(op.operands) == 1 and _is_static(op.operands[0]):
-            offsets, sizes, steps = (list(op.attributes[f"static_{n}"]) for n in ("offsets", "sizes", "strides"))
-            inside = unravel(tensor.position.index, sizes)
-            coordinates = (index * step + offset for index, step, offset in zip(inside, steps, offsets, strict=True))
-            return load(self._tensor_of(op.operands[0]), ravel(coordinates, op.operands[0].type.shape))
-        if not all(map(_is_static, op.operands)):
+        if op.name == "tensor.extract_slice":
+            return self._slice(op, tensor)
+        if not all(self._size(operand) == tensor.size for operand in op.operands):
             raise Unreadable
         return elementwise(op, [load(self._tensor_of(x), tensor.position.index) for x in op.operands], tensor.dtype)
+
+    def _slice(self, op: ir.Operation, tensor: Tensor) -> Expr:
+        window = [[size for size in part if size is not None] for part in self._shapes.slice_window(op)]
+        source = self._shapes.of(op.operands[0])
+        if source is None or any(len(part) < len(source) for part in window):
+            raise Unreadable
+        offsets, extents, steps = window
+        inside = unravel(tensor.position.index, map(as_one_term, extents))
+        coordinates = (index * step + offset for index, step, offset in zip(inside, steps, offsets, strict=True))
+        return load(self._tensor_of(op.operands[0]), ravel(coordinates, source))
+
+    def _size(self, value: ir.Value) -> Size:
+        shape = self._shapes.of(value)
+        return 0 if shape is None else product(shape)
 
     def _add_matmul(self, op: ir.Operation, loops: Loops, dot: Dot, result: Tensor) -> None:
         written = shape_of(dot, result.position, dot.operands)
@@ -103,19 +124,13 @@ class _Reader:
 
     def _tensor_of(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
-            size = math.prod(value.type.shape) if _is_static(value) else 0
-            self._tensors[value] = Tensor(size, str(value.type.element_type), value=value)
+            self._tensors[value] = Tensor(self._size(value), str(value.type.element_type), value=value)
         return self._tensors[value]
 
     def _tensors_used(self, op: ir.Operation) -> list[Tensor]:
         """The op's operands, and what the ops in its regions take from outside."""
         operands = (operand for inner in operations(op) for operand in inner.operands)
         return list(dict.fromkeys(self._tensor_of(x) for x in operands if isinstance(x.type, ir.RankedTensorType)))
-
-
-def _is_static(value: ir.Value) -> bool:
-    """Whether the value is a tensor with a fixed size, and not empty."""
-    return isinstance(value.type, ir.RankedTensorType) and all(size > 0 for size in value.type.shape)
 
 
 def _has_fixed_scalars(op: ir.Operation) -> bool:

@@ -3,12 +3,12 @@
 Each form restates the expression for an element of `output` over that form's own loops.
 """
 
-import math
 from dataclasses import dataclass
 
 from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, indices_in, replace, substitute, walk
 from shark.graph.index import Digit, Index, Var
 from shark.graph.matmuls import MATMUL_ROLES, split_position
+from shark.graph.sizes import divides, gcd, quotient
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def form_of(output: Tensor, value: Expr) -> Form | None:
 
 def _row_program(output: Tensor, value: Expr) -> RowProgram | None:
     def with_width(column: Var) -> RowProgram:
-        row = Var("row", output.size // column.size)
+        row = Var("row", quotient(output.size, column.size))
         in_rows = substitute(value, {output.position: row.index * column.size + column.index})
         return RowProgram(output, row, column, in_rows)
 
@@ -86,7 +86,7 @@ def _row_program(output: Tensor, value: Expr) -> RowProgram | None:
         return None
     if reductions:
         over = reductions[0].over
-        if output.size % over.size == 0:
+        if divides(over.size, output.size):
             trial = with_width(Var("column", over.size))
             shared = {trial.column not in node.variables for node in find(Reduce, trial.value)}
             if len(shared) > 1:
@@ -101,7 +101,7 @@ def _row_program(output: Tensor, value: Expr) -> RowProgram | None:
     for index in indices_in(value):
         for atom, _ in index.terms:
             if isinstance(atom, Digit) and atom.base is output.position.index:
-                width = math.gcd(width, atom.divisor if atom.divisor > 1 else atom.size)
+                width = gcd(width, atom.size if atom.divisor == 1 else atom.divisor)
     return with_width(Var("column", width))
 
 
@@ -116,10 +116,12 @@ def _contraction(output: Tensor, value: Expr, dot: Dot) -> Contraction | None:
 
 
 def _is_stored_by_columns(form: Contraction) -> bool:
-    def position(m: int, n: int) -> int:
-        return form.destination.evaluate({form.batch: 0, form.m: m, form.n: n})
+    def step(var: Var) -> object:
+        """Where the element after the first one along `var` goes."""
+        origin = dict.fromkeys((form.batch, form.m, form.n), Index.of(0))
+        return form.destination.substitute({**origin, var: Index.of(1)})
 
-    return form.m.size > 1 and position(1, 0) == 1 and (form.n.size == 1 or position(0, 1) != 1)
+    return step(form.m) is Index.of(1) and step(form.n) is not Index.of(1)
 
 
 def _oriented(output: Tensor, value: Expr, dot: Dot, transposed: bool) -> Contraction | None:

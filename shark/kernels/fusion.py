@@ -23,6 +23,7 @@ from shark.graph.expr import (
 from shark.graph.index import Var
 from shark.graph.linalg import DTYPES
 from shark.graph.read import Graph
+from shark.graph.sizes import at_most, divides, quotient, typical
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 
 MAX_NODES = 256
@@ -131,23 +132,25 @@ def _is_computed_once(reader: Tensor, value: Expr, tensor: Tensor, definition: E
     position = reader.position
     offsets = {node.offset for node in accesses}
     reductions: list[Reduce] = find(Reduce, value)
-    share = reader.size // tensor.size if reader.size % tensor.size == 0 else 0
-    is_per_row = share > 0 and offsets == {position.index // share}
+    share = quotient(reader.size, tensor.size) if divides(tensor.size, reader.size) else 0
+    is_per_row = share != 0 and offsets == {position.index // share}
     is_outside_loops = all(offset.variables <= {position} for offset in offsets)
     if find(Dot, definition):
         return len(offsets) == 1 and is_outside_loops and tensor.size == reader.size and not find(Dot, value)
     if own := find(Reduce, definition):
-        is_per_element = len(offsets) == 1 and is_outside_loops and tensor.size >= reader.size
+        is_per_element = len(offsets) == 1 and is_outside_loops and at_most(reader.size, tensor.size)
         return is_per_element or (is_per_row and share == own[0].over.size)
     if is_per_row:
         return True
     if not reductions:
-        return len(offsets) == 1 and tensor.size >= reader.size
+        return len(offsets) == 1 and at_most(reader.size, tensor.size)
     form = form_of(reader, value)
     assert isinstance(form, RowProgram)
     loads = [node for node in find(Load, form.value) if node.tensor is tensor]
     is_inside_reduction = not is_outside_loops and not form.reduces_rows
-    return len(loads) == 1 and tensor.size >= reader.size * (reductions[0].over.size if is_inside_reduction else 1)
+    return len(loads) == 1 and at_most(
+        reader.size * (reductions[0].over.size if is_inside_reduction else 1), tensor.size
+    )
 
 
 def _repeatable(graph: Graph) -> set[Tensor]:
@@ -156,12 +159,12 @@ def _repeatable(graph: Graph) -> set[Tensor]:
     for tensor in graph.tensors:
         if tensor.definition is None or find(Reduce | Dot | Gather, tensor.definition):
             continue
-        sources = [costs.get(source, (source.size, 0)) for source in tensors_read(tensor.definition)]
+        sources = [costs.get(source, (typical(source.size), 0)) for source in tensors_read(tensor.definition)]
         own: list[Op] = find(Op, tensor.definition)
         read, ops = sum(cost[0] for cost in sources), len(own) + sum(cost[1] for cost in sources)
         is_cheap = all(op.name.startswith("arith.") and op.name != "arith.divf" for op in own)
-        if not own or (is_cheap and ops <= _MAX_REPEATED_OPS and read * 4 <= tensor.size):
-            costs[tensor] = (min(read, tensor.size), ops)
+        if not own or (is_cheap and ops <= _MAX_REPEATED_OPS and read * 4 <= typical(tensor.size)):
+            costs[tensor] = (min(read, typical(tensor.size)), ops)
     return set(costs)
 
 
@@ -169,7 +172,7 @@ def split_k(output: Tensor, value: Expr, parts: int) -> dict[Tensor, Expr]:
     """A contraction as a batch of `parts` partial sums, and a kernel that adds them before the epilogue."""
     (dot,) = find(Dot, value)
     partial = Tensor(parts * output.size, dot.dtype)
-    k = Var(dot.over.name, dot.over.size // parts)
+    k = Var(dot.over.name, quotient(dot.over.size, parts))
     place = partial.position.index
     shifted = {output.position: place % output.size, dot.over: place // output.size * k.size + k.index}
     part = Var("r", parts)

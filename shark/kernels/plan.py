@@ -12,4 +12,5 @@ from shark.runtime.weights import Packing
 class Plan:
     rows: dict[str, Dispatch] = field(default_factory=dict)  # by the label in each dispatch's location
     packings: dict[str, Packing] = field(default_factory=dict)  # by the name of the weight that each makes
+    limits: dict[str, int] = field(default_factory=dict)  # the maxima that kernels need of dynamic dimensions
     entries: dict[MatmulShape, list[Entry]] = field(default_factory=dict)  # the settings of each op of a shape

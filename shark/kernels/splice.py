@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from shark.graph.expr import Tensor
-from shark.graph.read import PURE_DIALECTS
+from shark.graph.read import PURE_DIALECTS, Graph
+from shark.graph.shapes import Shapes
+from shark.graph.sizes import Size
 from shark.iree_utils import operations
 from shark.kernels.kernel import Kernel
 from shark.program import load_weight
 
 
-def splice(module: ir.Module, kernels: Sequence[tuple[Kernel, str]]) -> None:
+def splice(graph: Graph, kernels: Sequence[tuple[Kernel, str]]) -> None:
     """Each kernel comes after those whose outputs it reads, and has a label that its dispatch will carry."""
+    module = graph.module
     with module.context, ir.Location.unknown():
         symbols = _add_executables(module, [kernel for kernel, _ in kernels])
         anchors = _anchors([kernel for kernel, _ in kernels])
@@ -30,7 +33,7 @@ def splice(module: ir.Module, kernels: Sequence[tuple[Kernel, str]]) -> None:
                 # A matmul that now runs with an earlier one needs its constants earlier.
                 for operand in operands:
                     move_before(operand, anchor)
-                results = _dispatch(symbol, operands, [_type_of(tensor) for tensor in kernel.outputs])
+                results = _dispatch(symbol, kernel, operands, graph.shapes)
             for tensor, result in zip(kernel.outputs, results, strict=True):
                 values[tensor] = result
                 if tensor.value is not None:
@@ -61,15 +64,34 @@ def _anchors(kernels: Sequence[Kernel]) -> list[ir.Operation]:
 
 
 def _type_of(tensor: Tensor) -> ir.Type:
-    return ir.Type.parse(f"tensor<{tensor.size}x{tensor.dtype}>") if tensor.value is None else tensor.value.type
+    return (
+        ir.Type.parse(f"tensor<{tensor.size if isinstance(tensor.size, int) else '?'}x{tensor.dtype}>")
+        if tensor.value is None
+        else tensor.value.type
+    )
 
 
-def _dispatch(symbol: str, operands: list[ir.Value], results: list[ir.Type]) -> list[ir.Value]:
+def _dispatch(symbol: str, kernel: Kernel, tensors: list[ir.Value], shapes: Shapes) -> list[ir.Value]:
+    def dynamic_sizes(tensor: Tensor) -> list[Size]:
+        shape = (tensor.size,) if tensor.value is None else shapes.of(tensor.value) or ()
+        return [size for size, fixed in zip(shape, _type_of(tensor).shape, strict=True) if fixed < 0]
+
+    workload, symbols, input_sizes, output_sizes = (
+        [shapes.materialize(size) for size in sizes]
+        for sizes in (
+            kernel.workload,
+            [each.size for each in kernel.symbols],
+            [size for tensor in kernel.inputs for size in dynamic_sizes(tensor)],
+            [size for tensor in kernel.outputs for size in dynamic_sizes(tensor)],
+        )
+    )
+    segments = [workload, tensors + symbols, input_sizes, output_sizes]
     attributes = {
         "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
-        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, len(operands), 0, 0]),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(segment) for segment in segments]),
     }
-    return list(ir.Operation.create("flow.dispatch", results, operands, attributes).results)
+    operands = [operand for segment in segments for operand in segment]
+    return list(ir.Operation.create("flow.dispatch", list(map(_type_of, kernel.outputs)), operands, attributes).results)
 
 
 def move_before(value: ir.Value, anchor: ir.Operation) -> None:

@@ -1,7 +1,8 @@
 """The calling side of a runner, which needs neither a framework nor the compiler."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from shark.errors import DeviceError
 from shark.files import PathLike, replacing, write_atomically
@@ -14,12 +15,18 @@ from shark.runtime.signature import as_arguments
 from shark.runtime.tensors import Array, framework_of, from_numpy
 
 
+class Runs(Protocol):
+    def run(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+    def reset(self) -> None: ...
+
+
 class CompiledModel:
     def __init__(self, executable: Executable, source: Source, device: Device | None, returns: str = "numpy") -> None:
         """`returns` is the kind of tensor that the model gives for NumPy inputs."""
         self.executable = executable
         self._signature = executable.signature
-        self._session = Session(executable, device) if device else None
+        self._session: Runs | None = Session(executable, device) if device else None
         self._source, self._returns = source, returns
 
     @property
@@ -40,6 +47,11 @@ class CompiledModel:
             framework = self._returns
         return self._signature.results.build(iter([from_numpy(a, framework) for a in self._run(tensors)]))
 
+    def reset(self) -> None:
+        """Puts the model's state, such as a cache in a buffer, back to what it was when the runner was built."""
+        if self._session:
+            self._session.reset()
+
     def save(self, path: PathLike) -> None:
         """Writes one file, which `shark.load` opens without a framework or the compiler."""
         write_model(path, self.executable, self._source)
@@ -53,7 +65,7 @@ class CompiledModel:
     def _run(self, tensors: list[Any]) -> list[Array]:
         if self._session is None:
             raise DeviceError("This runner was built with compile_only=True. Build it without that to run it.")
-        return self._signature.checked_outputs(self._session.run(self._signature.arrays(tensors)))
+        return self._session.run(self._signature.arrays(tensors))
 
 
 def load(path: PathLike, device: str | None = None, *, threads: int | None = None) -> CompiledModel:

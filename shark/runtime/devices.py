@@ -1,5 +1,6 @@
 """Choosing a device, and opening it."""
 
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -118,3 +119,16 @@ class Device:
 
 _opening = threading.Lock()
 _open_devices: dict[Device, tuple[rt.HalDriver, rt.HalDevice]] = {}
+_inherited: list[object] = []
+
+
+def _forget_after_fork() -> None:
+    """The workers did not come along. Closing their devices would wait for them, so those are kept unused."""
+    global _opening
+    _opening = threading.Lock()
+    _inherited.append(dict(_open_devices))
+    _open_devices.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)

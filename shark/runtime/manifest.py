@@ -7,7 +7,7 @@ from typing import Any
 from shark.errors import DeviceError
 from shark.runtime.dispatches import Dispatch, Dispatches
 from shark.runtime.executable import Executable
-from shark.runtime.signature import IndexCheck, Signature
+from shark.runtime.signature import Dimension, IndexCheck, Signature
 from shark.runtime.tensors import Array, TensorSpec
 from shark.runtime.tree import Described, Fields, Tree
 from shark.runtime.weights import Matrices, Packing, Weights
@@ -45,6 +45,8 @@ def restore(description: Json, binary: bytes, memory: Array) -> Executable:
                 **signature,
                 "arguments": _tree(signature["arguments"]),
                 "results": _tree(signature["results"]),
+                "dimensions": tuple(Dimension(**dimension) for dimension in signature["dimensions"]),
+                "state": tuple((name, TensorSpec(**spec)) for name, spec in signature["state"]),
                 "inputs": tuple(TensorSpec(**spec) for spec in signature["inputs"]),
                 "outputs": tuple(TensorSpec(**spec) for spec in signature["outputs"]),
                 "index_checks": tuple(

@@ -1,61 +1,138 @@
 """A binary loaded on a device, called with flat lists of arrays."""
 
+import atexit
+import os
 import threading
+import weakref
 from collections.abc import Sequence
 
 import iree.runtime as rt
+import numpy as np
 
 from shark.errors import DeviceError, InputError
 from shark.runtime.devices import Device
 from shark.runtime.executable import OVERFLOW_FUNCTION, Executable
 from shark.runtime.tensors import Array, TensorSpec
 from shark.runtime.timing import seconds_of
-from shark.runtime.transfers import GpuTransfers, HostTransfers
+from shark.runtime.transfers import Transfers
 from shark.runtime.weights import SCOPE
 
+_RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)  # IREE's statuses arrive as these
+
 _instance = rt.VmInstance()
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_inherited: list[object] = []
 
 
 class Session:
     def __init__(self, executable: Executable, device: Device) -> None:
         device.require(executable.target)
-        signature, opened = executable.signature, device.open()
-        self._lock = threading.Lock()  # IREE's contexts have no lock of their own.
-        self._result_specs = [*signature.outputs, *(check.spec for check in signature.index_checks)]
-        try:
-            module = rt.VmModule.copy_buffer(_instance, executable.binary)
-            provider = executable.weights.parameter_index().create_provider(scope=SCOPE)
-            parameters = rt.create_io_parameters_module(_instance, provider)
-            self._context = rt.VmContext(_instance, [parameters, rt.create_hal_module(_instance, opened), module])
-            self._transfers = (HostTransfers if device.kind == "cpu" else GpuTransfers)(opened, signature.inputs)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise DeviceError(f"{device} could not load the model: {error}") from error
-        self._function = module.lookup_function(executable.entry_point)
-        self._overflow = module.lookup_function(OVERFLOW_FUNCTION)
+        self._executable, self._device, self._signature = executable, device, executable.signature
+        self._lock = threading.RLock()  # IREE's contexts have no lock of their own.
+        self._is_forked = False
+        self._load()
+        self.reset()
+        _sessions.add(self)
+
+    def reset(self) -> None:
+        """Puts the model's state back to what it was when the model was read."""
+        weights, state = self._executable.weights, self._signature.state
+        self._set_state([np.ndarray(spec.shape, spec.numpy_dtype, weights[name]) for name, spec in state])
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Calls the program. The results are the caller's own."""
+        """Calls the program. The outputs are the caller's own. A call that raises changes no state."""
+        signature = self._signature
+        if signature.written and (fixed := [p for p in signature.written if not arrays[p].flags.writeable]):
+            raise InputError(f"The model writes to {signature.input_names[fixed[0]]}, which is read-only. Pass a copy.")
         with self._lock:
-            self._transfers.upload(arrays)
-            results = self._invoke(self._function, self._transfers.arguments, self._result_specs)
-            if self._overflow and self._invoke(self._overflow, rt.VmVariantList(0), [TensorSpec((), "float32")])[0]:
-                raise InputError(
-                    "A value beyond 65,504 reached a matmul that the config narrows to f16. "
-                    "Scale the inputs, or change that entry's pipeline from GPU_TENSORCORE to GPU."
-                )
-            return results
+            try:
+                arguments = self._arguments(arrays)
+                views = iter(self._invoke(self._function, arguments))
+                download = self._transfers.download
+                state = [next(views) for _ in signature.state]
+                written = [download(next(views), signature.inputs[place]) for place in signature.written]
+                outputs = [download(next(views), spec) for spec in signature.outputs]
+                if self._overflow:
+                    self._refuse_overflow()
+                for check in signature.index_checks:
+                    check.enforce(download(next(views), check.spec))
+            except _RUNTIME_ERRORS as error:
+                raise DeviceError(f"The model failed while it ran: {error}") from error
+            self._state = state
+        for place, values in zip(signature.written, written, strict=True):
+            arrays[place][...] = values
+        return outputs
 
     def seconds(self, arrays: Sequence[Array]) -> float:
         """The time of one call, without its transfers."""
         with self._lock:
-            self._transfers.upload(arrays)
-            results = rt.VmVariantList(len(self._result_specs))
-            return seconds_of(lambda: self._context.invoke(self._function, self._transfers.arguments, results))
+            arguments = self._arguments(arrays)
+            return seconds_of(lambda: self._context.invoke(self._function, arguments, rt.VmVariantList(0)))
 
-    def _invoke(self, function: rt.VmFunction, arguments: rt.VmVariantList, specs: Sequence[TensorSpec]) -> list[Array]:
-        results = rt.VmVariantList(len(specs))
+    def _load(self) -> None:
+        opened = self._device.open()
         try:
-            self._context.invoke(function, arguments, results)
-            return self._transfers.download(results, specs)
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise DeviceError(f"The model failed while it ran: {error}") from error
+            module = rt.VmModule.copy_buffer(_instance, self._executable.binary)
+            provider = self._executable.weights.parameter_index().create_provider(scope=SCOPE)
+            parameters = rt.create_io_parameters_module(_instance, provider)
+            self._context = rt.VmContext(_instance, [parameters, rt.create_hal_module(_instance, opened), module])
+        except _RUNTIME_ERRORS as error:
+            raise DeviceError(f"{self._device} could not load the model: {error}") from error
+        self._transfers = Transfers(opened, is_host=self._device.kind == "cpu")
+        self._function = module.lookup_function(self._executable.entry_point)
+        self._overflow = module.lookup_function(OVERFLOW_FUNCTION)
+
+    def _set_state(self, arrays: Sequence[Array]) -> None:
+        with self._lock:
+            pairs = zip(self._signature.state, arrays, strict=True)
+            self._state = [self._transfers.upload(name, array, spec) for (name, spec), array in pairs]
+
+    def _arguments(self, arrays: Sequence[Array]) -> rt.VmVariantList:
+        if self._is_forked:
+            self._load_after_fork()
+        arguments = rt.VmVariantList(len(self._state) + len(arrays))
+        for view in self._state:
+            arguments.push_ref(view)
+        for place, spec in enumerate(self._signature.inputs):
+            arguments.push_ref(self._transfers.upload(place, arrays[place], spec))
+        return arguments
+
+    def _invoke(self, function: rt.VmFunction, arguments: rt.VmVariantList) -> list[rt.HalBufferView]:
+        results = rt.VmVariantList(1)
+        self._context.invoke(function, arguments, results)
+        return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
+
+    def _refuse_overflow(self) -> None:
+        (flag,) = self._invoke(self._overflow, rt.VmVariantList(0))
+        if self._transfers.download(flag, TensorSpec((), "float32")):
+            raise InputError(
+                "A value beyond 65,504 reached a matmul that the config narrows to f16. "
+                "Scale the inputs, or change that entry's pipeline from GPU_TENSORCORE to GPU."
+            )
+
+    def _load_after_fork(self) -> None:
+        if self._device.kind != "cpu":
+            raise DeviceError("A GPU does not survive fork. Start the process with 'spawn', and load the model there.")
+        pairs = zip(self._state, self._signature.state, strict=True)
+        state = [self._transfers.download(view, spec) for view, (_, spec) in pairs]
+        self._load()
+        self._set_state(state)
+        self._is_forked = False
+
+
+def _mark_forked() -> None:
+    for session in _sessions:
+        # Freeing what belongs to the parent's workers would wait for them.
+        _inherited.append(dict(vars(session)))
+        session._lock, session._is_forked = threading.RLock(), True
+
+
+def _wait_for_calls() -> None:
+    """A daemon thread that is inside IREE when Python ends aborts the process. These locks are never released."""
+    for session in list(_sessions):
+        session._lock.acquire()
+
+
+atexit.register(_wait_for_calls)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_mark_forked)

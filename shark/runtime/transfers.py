@@ -1,6 +1,7 @@
 """Moving a call's tensors between NumPy and a device."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import iree.runtime as rt
 import numpy as np
@@ -18,83 +19,84 @@ _ELEMENT_TYPES = {
 DTYPES = tuple(_ELEMENT_TYPES)
 
 
-class HostTransfers:
-    """Every call copies into the same buffers, which settles strides, alignment and byte order."""
+@dataclass
+class _Slot:
+    """Where one argument goes."""
 
-    def __init__(self, device: rt.HalDevice, inputs: Sequence[TensorSpec]) -> None:
-        self._device = device
-        self.arguments = rt.VmVariantList(len(inputs))
-        self._places = []
-        for spec in inputs:
-            memory, buffer = self._input_buffer(_padded(spec))
-            self._places.append(_as(memory, spec))
-            element_type = getattr(rt.HalElementType, _ELEMENT_TYPES[spec.dtype])
-            self.arguments.push_ref(rt.HalBufferView(buffer, spec.shape, element_type))
-
-    def upload(self, arrays: Sequence[Array]) -> None:
-        for place, array in zip(self._places, arrays, strict=True):
-            place[...] = array
-
-    def download(self, results: rt.VmVariantList, specs: Sequence[TensorSpec]) -> list[Array]:
-        """Copies, so that results outlive later calls and their runner."""
-        views = (results.get_as_object(number, rt.HalBufferView) for number in range(len(specs)))
-        return [_as(self._readable(view, spec), spec).copy() for view, spec in zip(views, specs, strict=True)]
-
-    def _input_buffer(self, nbytes: int) -> tuple[Array, rt.HalBuffer]:
-        memory = aligned_bytes(nbytes)
-        kind = rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE
-        return memory, self._device.allocator.import_host_allocation(memory, kind, rt.BufferUsage.DEFAULT)
-
-    def _readable(self, view: rt.HalBufferView, spec: TensorSpec) -> Array:
-        return _mapped(view, spec.nbytes)
+    memory: Array
+    buffer: rt.HalBuffer
+    staging: rt.HalBuffer | None
+    place: Array  # `memory`, in the shape of the last call
+    view: rt.HalBufferView
 
 
-class GpuTransfers(HostTransfers):
-    """Goes through host buffers that the device can reach, since its own memory cannot be mapped."""
+class Transfers:
+    """Every call copies into the same buffers, which settles strides, alignment and byte order.
 
-    def __init__(self, device: rt.HalDevice, inputs: Sequence[TensorSpec]) -> None:
-        self._uploads: list[tuple[rt.HalBuffer, rt.HalBuffer]] = []
+    A GPU's own memory cannot be mapped, so there the copies go through host buffers that it can reach.
+    """
+
+    def __init__(self, device: rt.HalDevice, is_host: bool) -> None:
+        self._device, self._is_host = device, is_host
+        self._slots: dict[object, _Slot] = {}
         self._semaphore, self._copies = device.create_semaphore(0), 0
-        super().__init__(device, inputs)
 
-    def upload(self, arrays: Sequence[Array]) -> None:
-        super().upload(arrays)
-        self._copy(self._uploads)
+    def upload(self, key: object, array: Array, spec: TensorSpec) -> rt.HalBufferView:
+        """The view is valid until the next upload with the same `key`."""
+        slot = self._slots.get(key)
+        if slot is None or slot.place.shape != array.shape:
+            slot = self._slots[key] = self._reshaped(slot, array.shape, spec)
+        slot.place[...] = array
+        if slot.staging:
+            self._copy(slot.staging, slot.buffer)
+        return slot.view
 
-    def _input_buffer(self, nbytes: int) -> tuple[Array, rt.HalBuffer]:
-        staging = self._staging(nbytes)
-        buffer = self._device.allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, nbytes)
-        self._uploads.append((staging, buffer))
-        return _mapped(staging, nbytes), buffer
+    def download(self, view: rt.HalBufferView, spec: TensorSpec) -> Array:
+        """A copy, so that it outlives later calls and its runner."""
+        shape, nbytes = view.shape, view.byte_length
+        if not nbytes:
+            return np.empty(shape, spec.numpy_dtype)
+        readable = view
+        if not self._is_host:
+            readable = self._staging(view.get_buffer().byte_length())
+            self._copy(view.get_buffer(), readable)
+        return np.ndarray(shape, spec.numpy_dtype, _mapped(readable, nbytes)).copy()
 
-    def _readable(self, view: rt.HalBufferView, spec: TensorSpec) -> Array:
-        source = view.get_buffer()
-        staging = self._staging(max(source.byte_length(), 4))
-        self._copy([(source, staging)] if spec.nbytes else [])
-        return _mapped(staging, spec.nbytes)
+    def _reshaped(self, old: _Slot | None, shape: Sequence[int], spec: TensorSpec) -> _Slot:
+        # Shaders read whole words, and no buffer may be empty.
+        nbytes = TensorSpec(tuple(shape), spec.dtype).nbytes // 4 * 4 + 4
+        allocator, usage = self._device.allocator, rt.BufferUsage.DEFAULT
+        if old and old.memory.size >= nbytes:
+            memory, buffer, staging = old.memory, old.buffer, old.staging
+        elif self._is_host:
+            memory, staging = aligned_bytes(nbytes), None
+            buffer = allocator.import_host_allocation(
+                memory, rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE, usage
+            )
+        else:
+            staging, buffer = (
+                self._staging(nbytes),
+                allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, usage, nbytes),
+            )
+            memory = _mapped(staging, nbytes)
+        view = rt.HalBufferView(buffer, shape, getattr(rt.HalElementType, _ELEMENT_TYPES[spec.dtype]))
+        return _Slot(memory, buffer, staging, np.ndarray(shape, spec.numpy_dtype, memory), view)
 
     def _staging(self, nbytes: int) -> rt.HalBuffer:
         kind = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED
         return self._device.allocator.allocate_buffer(int(kind), int(usage), nbytes)
 
-    def _copy(self, pairs: Sequence[tuple[rt.HalBuffer, rt.HalBuffer]]) -> None:
-        for source, destination in pairs:
-            before, after = ([(self._semaphore, self._copies + step)] for step in (0, 1))
-            self._device.queue_copy(source, destination, before, after)
-            self._copies += 1
+    def _copy(self, source: rt.HalBuffer, destination: rt.HalBuffer) -> None:
+        before, after = ([(self._semaphore, self._copies + step)] for step in (0, 1))
+        self._device.queue_copy(source, destination, before, after)
+        self._copies += 1
         self._semaphore.wait(self._copies)
 
 
-def _padded(spec: TensorSpec) -> int:
-    """Shaders read whole words, and no buffer may be empty."""
-    return spec.nbytes // 4 * 4 + 4
+_BYTE = np.dtype(np.uint8)
 
 
 def _mapped(buffer: rt.HalBuffer | rt.HalBufferView, nbytes: int) -> Array:
-    memory: Array = buffer.map().asarray((nbytes,), np.dtype(np.uint8)) if nbytes else np.empty(0, np.uint8)
+    memory: Array = buffer.map().asarray((nbytes,), _BYTE)
     return memory
-
-
-def _as(memory: Array, spec: TensorSpec) -> Array:
-    return np.ndarray(spec.shape, spec.numpy_dtype, memory)

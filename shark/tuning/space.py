@@ -9,7 +9,7 @@ from shark.annotate.assign import Choice
 from shark.annotate.config import Entry
 from shark.errors import ConfigError
 from shark.graph.matmuls import MatmulShape
-from shark.kernels.cpu.tiles import Problem, Tiles, cycles_per_step, entry_for, even_share, register_tiles
+from shark.kernels.cpu.tiles import Problem, Tiles, best_register_tiles, entry_for, even_share
 from shark.kernels.gpu.schedule import schedule_for
 from shark.targets import CpuTarget, GpuTarget, Target
 from shark.tuning.tasks import Task
@@ -67,18 +67,17 @@ def starting_entries(shape: MatmulShape, target: GpuTarget) -> list[Entry]:
     return sorted(_gpu_entries(shape, target, tensor_cores=False), key=distance)[:1]
 
 
-def _best_register_tiles(problem: Problem, target: CpuTarget) -> list[tuple[int, int]]:
-    fitting = [(rows, columns) for rows, columns in register_tiles(target) if rows <= problem.m]
-    return sorted(fitting, key=lambda tile: cycles_per_step(problem, tile[0], tile[1], target))[:_REGISTER_TILES]
-
-
 def _cpu_entries(task: Task, target: CpuTarget, threads: int) -> Iterator[Entry]:
     shape = task.shapes[0]
     may_split = threads > 1 and shape.b * shape.m * shape.n < _SMALL_OUTPUT
     for parts in (parts for parts in (1, 2, 4) if parts == 1 or (may_split and shape.k % (64 * parts) == 0)):
         problem = Problem(shape.b * parts, shape.m, task.widths, shape.k // parts)
         for (rows, columns), unroll, height, panels, depth in itertools.product(
-            _best_register_tiles(problem, target), (1, 2, 4), (32, 64, 128, 512), (1, 3, 8, 24), (256, 768, 4096)
+            best_register_tiles(problem, target)[:_REGISTER_TILES],
+            (1, 2, 4),
+            (32, 64, 128, 512),
+            (1, 3, 8, 24),
+            (256, 768, 4096),
         ):
             m, k = even_share(problem.m, height, rows), even_share(problem.k, depth, 16)
             n = even_share(problem.panels(columns), panels, 1) * columns
@@ -86,7 +85,10 @@ def _cpu_entries(task: Task, target: CpuTarget, threads: int) -> Iterator[Entry]
 
 
 def _attention_entries(shapes: Sequence[MatmulShape], target: CpuTarget) -> Iterator[list[Entry]]:
-    choices = [_best_register_tiles(Problem(shape.b, shape.m, (shape.n,), shape.k), target) for shape in shapes]
+    choices = [
+        best_register_tiles(Problem(shape.b, shape.m, (shape.n,), shape.k), target)[:_REGISTER_TILES]
+        for shape in shapes
+    ]
     for first, second, unroll, height in itertools.product(choices[0], choices[1], (2, 4, 8), (32, 128, 512)):
         registers = first, second
         if shapes[0] != shapes[1] or registers[0] == registers[1]:

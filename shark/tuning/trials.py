@@ -6,12 +6,15 @@ import statistics
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from shark import pipeline
 from shark.annotate.config import Config
 from shark.bundle.cases import Case, Contest, Data, Outcome, Seeded
 from shark.errors import SharkError
+from shark.frontends import read_model
+from shark.graph.matmuls import MatmulShape
 from shark.iree_utils import Compiler
-from shark.program import Program
 from shark.runtime import cpu
 from shark.runtime.executable import Executable
 from shark.runtime.timing import Speedup
@@ -27,22 +30,26 @@ _COMPILE_TIMEOUT_S = 20.0
 class Workshop:
     """Compiles one model's candidates, alone and in the whole model."""
 
-    def __init__(self, program: Program, compiler: Compiler, threads: int) -> None:
-        self.program, self.target = program, compiler.target
+    def __init__(self, model: object, inputs: object, dynamic_shapes: object, compiler: Compiler, threads: int) -> None:
+        self.program, self.target = read_model(model, inputs, compiler, dynamic_shapes), compiler.target
         self._compiler, self._threads = compiler, threads
-        self._linalg = pipeline.lower(program, compiler)
-        self.tasks = find_tasks(self._linalg, self.target)
+        self._linalg = static = pipeline.lower(self.program, compiler)
+        if self.program.signature.dimensions:  # Dispatches are tuned at the example's sizes.
+            static = pipeline.lower(read_model(model, inputs, compiler), compiler)
+        self.tasks = find_tasks(static, self.target)
         self._untuned_tasks: dict[str, Executable] = {}
         self._plans: dict[str, pipeline.Planned] = {}
 
     @property
     def model_key(self) -> str:
         """Equal for models with the same dispatches."""
-        return hashlib.sha256(repr([(str(task), task.calls) for task in self.tasks]).encode()).hexdigest()[:24]
+        return hashlib.sha256(
+            repr(([(str(task), task.calls) for task in self.tasks], self.program.signature.dimensions)).encode()
+        ).hexdigest()[:24]
 
     def settings_in(self, config: Config | None, task: Task) -> list[Candidate]:
         """What the model's own plan gives the task, with `config` or untuned. On a GPU, IREE's choice is unknown."""
-        entries = self._planned(config).plan.entries
+        entries = {_at_example(shape): own for shape, own in self._planned(config).plan.entries.items()}
         return (
             [candidate_of([entries[shape][0] for shape in task.shapes])]
             if all(s in entries for s in task.shapes)
@@ -63,6 +70,13 @@ class Workshop:
             if chosen.get(str(task))
             for shape, entry in zip(task.shapes, entries_of(chosen[str(task)]), strict=True)
         }
+        if self.program.signature.dimensions:
+            own = {_at_example(shape): shape for shape in self._planned(None).plan.entries}
+            entries = {
+                own[shape]: settings
+                for shape, settings in entries.items()
+                if shape in own and not ("k" in own[shape].dynamic and settings[0].split_k > 1)
+            }
         return Config.keyed(entries, self.target)
 
     def contest(
@@ -76,7 +90,9 @@ class Workshop:
                 if candidate == UNTUNED and str(task) in self._untuned_tasks:
                     return _case(candidate, self._untuned_tasks[str(task)])
                 entries = {shape: [entry] for shape, entry in zip(task.shapes, entries_of(candidate), strict=False)}
-                planned = pipeline.plan(task.program.ir, Config.keyed(entries, self.target), self.target, self._threads)
+                planned = pipeline.plan(
+                    task.program.ir, task.program, Config.keyed(entries, self.target), self.target, self._threads
+                )
                 executable = pipeline.build_without_weights(planned, task.program, quick)
             except SharkError as error:
                 return Outcome(candidate, "failed", message=str(error)[:300])
@@ -109,18 +125,22 @@ class Workshop:
     def _planned(self, config: Config | None) -> pipeline.Planned:
         key = config.to_json() if config else ""
         if key not in self._plans:
-            self._plans[key] = pipeline.plan(self._linalg, config, self.target, self._threads)
+            self._plans[key] = pipeline.plan(self._linalg, self.program, config, self.target, self._threads)
         return self._plans[key]
 
     def final(self, untuned: Executable, config: Config, tuned: Executable, limit_s: float) -> Contest:
         """The whole model, with weights like its own that need not travel."""
         weights: dict[str, Data] = {
-            name: Seeded.like(array, seed) if "float" in array.dtype.name else array
+            name: Seeded.like(array, seed) if "float" in array.dtype.name else np.array(array)
             for seed, (name, array) in enumerate(self.program.weights.items())
         }
         cases = [_case("untuned", untuned), _case("tuned", tuned)]
         about = {"model": self.model_key, "config": config.to_json()}
         return Contest("whole model", cases, weights, [*self.program.example], rounds=400, limit_s=limit_s, about=about)
+
+
+def _at_example(shape: MatmulShape) -> MatmulShape:
+    return dataclasses.replace(shape, dynamic="")
 
 
 def _case(name: str, executable: Executable) -> Case:

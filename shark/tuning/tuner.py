@@ -13,7 +13,6 @@ from shark.annotate.config import Config
 from shark.bundle.cases import Outcome
 from shark.errors import SharkError, VerificationError
 from shark.files import PathLike, cache_dir, check_writable, write_atomically
-from shark.frontends import read_model
 from shark.iree_utils import Compiler
 from shark.runner import checked_config, verify_against_framework
 from shark.runtime.session import Session
@@ -44,6 +43,7 @@ def tune(
     output: PathLike | None = None,
     *,
     threads: int | None = None,
+    dynamic_shapes: object = None,
     model_config_path: PathLike | None = None,
     tensor_cores: bool = False,
     ray: str | None = None,
@@ -54,6 +54,7 @@ def tune(
 
     Args:
         budget_s: The time for the whole call. Trials that the database already has count towards it.
+        dynamic_shapes: As for SharkRunner. The entries are tuned at the sizes of `inputs`, and apply to all.
         model_config_path: A config to start from, beside the untuned choice.
         tensor_cores: Also try GPU entries that narrow f32 operands to f16.
         ray: The address of a Ray cluster to run the trials on.
@@ -70,7 +71,7 @@ def tune(
         database = open_database(backend.hardware, backend.target.arch, backend.device.threads)
         compiler = Compiler(backend.target)
         show("Reading the model")
-        workshop = Workshop(read_model(model, inputs, compiler), compiler, backend.device.threads)
+        workshop = Workshop(model, inputs, dynamic_shapes, compiler, backend.device.threads)
         tuner = _Tuner(workshop, backend, database, first, tensor_cores, show)
         try:
             result = tuner.run(start + budget_s, budget_s)
@@ -203,7 +204,7 @@ class _Tuner:
         untuned, tuned = workshop.whole_model(None), workshop.whole_model(config)
         if isinstance(self._backend, Local) and workshop.program.reference:
             session = Session(tuned.with_weights(workshop.program.weights), self._backend.device)
-            verify_against_framework(session, tuned, workshop.program)
+            verify_against_framework(session, tuned, workshop.program, workshop.program.example)
             del session
         limit_s = min(deadline - time.perf_counter() - 1, budget_s * _WHOLE_MODEL_SHARE)
         contest = workshop.final(untuned, config, tuned, limit_s)
@@ -226,7 +227,7 @@ def record_verdict(database: Database, about: dict[str, str], outcomes: Sequence
 @contextlib.contextmanager
 def _display(enabled: bool) -> Iterator[Callable[[str], None]]:
     """Shows the latest text in place. A log gets only the last."""
-    console, latest = Console(stderr=True, quiet=not enabled), []
+    console, latest = Console(stderr=True, quiet=not enabled), list[str]()
 
     def show(text: str) -> None:
         latest[:] = [text]

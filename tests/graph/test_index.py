@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shark.graph.index import Var, cuts, ravel, unravel
+from shark.graph.index import Var, digits_of, ravel, unravel
 
 
 @st.composite
@@ -40,6 +40,6 @@ def test_a_reshape_and_its_inverse_cancel():
 def test_a_transpose_becomes_strides():
     position, row, column = Var("p", 12), Var("row", 4), Var("column", 3)
     transposed = ravel(unravel(position.index, [4, 3])[::-1], [3, 4])
-    assert cuts(position, [transposed]) == [1, 3, 12]
+    assert digits_of(position, [transposed]) == [(4, 3), (3, 1)]
     strided = transposed.substitute({position: row.index * 3 + column.index})
     assert (strided.stride(row), strided.stride(column)) == (1, 4)

@@ -1,6 +1,6 @@
-"""Writing one kernel's MLIR. Loops are Python `for` statements whose body runs once, to be recorded."""
+"""Writing one kernel's MLIR: its values, and its memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from shark.graph.expr import Const, Tensor
 from shark.graph.index import Digit, Index, Var
+from shark.graph.sizes import Size, Symbol, at_most, terms_of
 from shark.kernels.kernel import Kernel
 from shark.targets import CpuTarget
 
@@ -25,6 +26,14 @@ class Value:
         return _type(self.dtype, self.lanes)
 
 
+def names_of(values: Sequence[Value]) -> str:
+    return ", ".join(value.name for value in values)
+
+
+def types_of(values: Sequence[Value]) -> str:
+    return ", ".join(value.type for value in values)
+
+
 def _type(dtype: str, lanes: int | None) -> str:
     return dtype if lanes is None else f"vector<{lanes}x{dtype}>"
 
@@ -39,20 +48,46 @@ class Builder:
         self._outputs = list(outputs)
         self._inputs: list[Tensor] = []
         self._scratch: list[Tensor] = []
-        self._grid: list[int] = []
+        self._symbols: list[Symbol] = []
+        self._grid: list[Size] = []
         self._lines: list[str] = []
         self._known: list[dict[str, Value]] = [{}]  # for each open scope, the pure ops already written
         self._count = 0
 
     def finish(self, name: str) -> Kernel:
-        bindings = [*self._inputs, *self._outputs]
-        sources = [f"stream.binding.subspan %binding{i}[%origin] : !stream.binding ->" for i in range(len(bindings))]
-        sources += ["memref.alloc() alignment = 64 :"] * len(self._scratch)
-        declarations = ["%origin = arith.constant 0 : index"]
-        for (memory, memref), source in zip(map(self._memory, [*bindings, *self._scratch]), sources, strict=True):
-            declarations.append(f"{memory} = {source} {memref}")
-        body = "\n".join([*declarations, *self._lines])
-        return Kernel(name, body, tuple(self._grid), tuple(self._inputs), tuple(self._outputs))
+        body, self._lines, self._known = self._lines, [], [{}]
+        for number, tensor in enumerate([*self._inputs, *self._outputs]):
+            (memory, memref), origin = self._memory(tensor), self.index(0).name
+            extent = "" if isinstance(tensor.size, int) else f"{{{self.index(tensor.size).name}}}"
+            self._lines.append(
+                f"{memory} = stream.binding.subspan %binding{number}[{origin}] : !stream.binding -> {memref}{extent}"
+            )
+        for memory, memref in map(self._memory, self._scratch):
+            self._lines.append(f"{memory} = memref.alloc() alignment = 64 : {memref}")
+        text = "\n".join([*self._lines, *body])
+        return Kernel(name, text, tuple(self._grid), tuple(self._inputs), tuple(self._symbols), tuple(self._outputs))
+
+    def work_group(self, count: Size) -> Index:
+        """This work group's place along the next axis of the grid. The first axis varies fastest."""
+        self._grid.append(count)
+        place = self._define(f"stream.dispatch.workgroup.id[{len(self._grid) - 1}] : index", "index")
+        return Index.of(0) if count == 1 else self.variable(place, count)
+
+    @contextmanager
+    def scope(self, header: str) -> Iterator[None]:
+        self._lines.append(header + " {")
+        self._known.append({})
+        yield
+        self._known.pop()
+        self._lines.append("}")
+
+    def give(self, values: Sequence[Value]) -> None:
+        """Makes `values` the results of the open scope."""
+        self._lines.append(f"scf.yield {names_of(values)} : {types_of(values)}")
+
+    def fresh(self, dtype: str, lanes: int | None = None) -> Value:
+        self._count += 1
+        return Value(f"%v{self._count:05}", dtype, lanes)  # Indices sort terms by name, so outer loops come first.
 
     # Values
 
@@ -84,12 +119,19 @@ class Builder:
         text = f"vector.shuffle {value.name}, {value.name} {list(range(lanes))} : {value.type}, {value.type}"
         return value if value.lanes == lanes else self._define(text, value.dtype, lanes)
 
+    def first_lanes_mask(self, count: Index, lanes: int) -> Value:
+        limit = self.op("arith.index_cast", self.index(self.minimum(count, lanes)), dtype="i32")
+        steps = self._define(f"arith.constant dense<{list(range(lanes))}> : {_type('i32', lanes)}", "i32", lanes)
+        return self.op("arith.cmpi", steps, limit, dtype="i1", attributes="predicate = 2")
+
     def across_lanes(self, combiner: str, value: Value) -> Value:
         kind = {"arith.addf": "add", "arith.mulf": "mul"}.get(combiner, combiner.removeprefix("arith."))
         text = f"vector.reduction <{kind}>, {value.name} fastmath<reassoc,nsz> : {value.type} into {value.dtype}"
         return self._define(text, value.dtype)
 
-    def index(self, index: Index | int) -> Value:
+    # Indices
+
+    def index(self, index: Index | Size) -> Value:
         index = Index.of(index)
         total = None
         for atom, weight in index.terms:
@@ -99,17 +141,27 @@ class Builder:
                 term = self.op("arith.remui", term, self.index(atom.modulus)) if atom.modulus else term
             term = term if weight == 1 else self.op("arith.muli", term, self.index(weight))
             total = term if total is None else self.op("arith.addi", total, term)
-        offset = self.constant(Const("index", str(index.constant)))
-        return offset if total is None else self.op("arith.addi", total, offset) if index.constant else total
+        for symbols, coefficient in terms_of(index.constant) if index.constant or total is None else ():
+            term = self.constant(Const("index", str(coefficient)))
+            for symbol in symbols:
+                if symbol not in self._symbols:
+                    self._symbols.append(symbol)
+                term = self.op("arith.muli", term, Value(f"%size{self._symbols.index(symbol)}", "index"))
+            total = term if total is None else self.op("arith.addi", total, term)
+        assert total
+        return total
 
-    def variable(self, value: Value, size: int) -> Index:
+    def variable(self, value: Value, size: Size) -> Index:
         """A value computed at run time, known to lie in [0, size), for use in indices."""
         return Var(value.name, size).index
 
-    def minimum(self, index: Index, limit: int) -> Index:
-        if index.upper <= limit or index.lower >= limit:
-            return index if index.upper <= limit else Index.of(limit)
-        return self.variable(self.op("arith.minui", self.index(index), self.index(limit)), limit + 1)
+    def minimum(self, index: Index, limit: Size) -> Index:
+        if at_most(index.upper, limit) and at_most(0, index.lower):
+            return index
+        return Index.of(limit) if at_most(limit, index.lower) else self.least(index, Index.of(limit), limit + 1)
+
+    def least(self, left: Index, right: Index, size: Size) -> Index:
+        return self.variable(self.op("arith.minui", self.index(left), self.index(right)), size)
 
     # Memory
 
@@ -118,98 +170,44 @@ class Builder:
         self._scratch.append(Tensor(size, dtype))
         return self._scratch[-1]
 
-    def load(self, tensor: Tensor, offset: Index, lanes: int | None = None) -> Value:
+    def load(self, tensor: Tensor, offset: Index, lanes: int | None = None, mask: Value | None = None) -> Value:
         name, memref = self._memory(tensor)
-        stored, place = _stored(tensor.dtype), f"{name}[{self.index(offset).name}] : {memref}"
-        text = f"memref.load {place}" if lanes is None else f"vector.load {place}, {_type(stored, lanes)}"
+        stored, place = _stored(tensor.dtype), f"{name}[{self.index(offset).name}]"
+        if mask:
+            zeros = self.broadcast(self.constant(Const(stored, "0")), lanes)
+            types = f"{memref}, {mask.type}, {zeros.type} into {zeros.type}"
+            text = f"vector.maskedload {place}, {mask.name}, {zeros.name} : {types}"
+        else:
+            text = (
+                f"vector.load {place} : {memref}, {_type(stored, lanes)}"
+                if lanes
+                else f"memref.load {place} : {memref}"
+            )
         value = self._define(text, stored, lanes, pure=tensor in self._inputs)
         if tensor.dtype != "i1":
             return value
         return self.op("arith.cmpi", value, self.constant(Const("i8", "0")), dtype="i1", attributes="predicate = 1")
 
-    def store(self, value: Value, tensor: Tensor, offset: Index) -> None:
+    def store(self, value: Value, tensor: Tensor, offset: Index, mask: Value | None = None) -> None:
         name, memref = self._memory(tensor)
         value = self.op("arith.extui", value, dtype="i8") if tensor.dtype == "i1" else value
-        place = f"{value.name}, {name}[{self.index(offset).name}] : {memref}"
-        self._lines.append(f"memref.store {place}" if value.lanes is None else f"vector.store {place}, {value.type}")
+        place = f"{name}[{self.index(offset).name}]"
+        if mask:
+            self._lines.append(
+                f"vector.maskedstore {place}, {mask.name}, {value.name} : {memref}, {mask.type}, {value.type}"
+            )
+        elif value.lanes:
+            self._lines.append(f"vector.store {value.name}, {place} : {memref}, {value.type}")
+        else:
+            self._lines.append(f"memref.store {value.name}, {place} : {memref}")
 
     def prefetch(self, tensor: Tensor, offset: Index) -> None:
         """Into the second-level cache. The offset may lie past the end."""
         name, memref = self._memory(tensor)
         self._lines.append(f"memref.prefetch {name}[{self.index(offset).name}], read, locality<2>, data : {memref}")
 
-    # Control flow
-
-    def work_group(self, count: int) -> Index:
-        """This work group's place along the next axis of the grid. The first axis varies fastest."""
-        self._grid.append(count)
-        place = self._define(f"stream.dispatch.workgroup.id[{len(self._grid) - 1}] : index", "index")
-        return self.variable(place, count) if count > 1 else Index.of(0)
-
-    def loop(self, count: Index | int) -> Iterator[Index]:
-        count = Index.of(count)
-        if count is Index.of(1):
-            yield count * 0
-        elif count.upper > 0:
-            counter = self._name()
-            with self._scope(f"scf.for {counter} = {self._range(count)}"):
-                yield Var(counter, count.upper).index
-
-    def fold(
-        self, count: Index | int, start: Sequence[Value], step: Callable[[Index, list[Value]], list[Value]]
-    ) -> list[Value]:
-        """A loop that carries values from one iteration to the next."""
-        count = Index.of(count)
-        if count.upper <= 0:
-            return list(start)
-        if count is Index.of(1):
-            return step(Index.of(0), list(start))
-        counter, carried, results = self._name(), self._fresh(start), self._fresh(start)
-        pairs = ", ".join(f"{inner.name} = {outer.name}" for inner, outer in zip(carried, start, strict=True))
-        header = f"scf.for {counter} = {self._range(count)} iter_args({pairs}) -> ({_types(start)})"
-        with self._scope(f"{_names(results)} = {header}"):
-            self._yield(step(Var(counter, count.upper).index, carried))
-        return results
-
-    def within(self, index: Index, low: int, high: int) -> Iterator[None]:
-        """Runs the body where `low <= index < high`."""
-        if low <= index.lower and index.upper < high:
-            yield
-        elif low <= index.upper and index.lower < high and low < high:
-            with self._scope(f"scf.if {self._test(index, low, high).name}"):
-                yield
-
-    def choose(self, index: Index, at_zero: Sequence[Value], otherwise: Callable[[], list[Value]]) -> list[Value]:
-        if index.upper == 0:
-            return list(at_zero)
-        results = self._fresh(at_zero)
-        with self._scope(f"{_names(results)} = scf.if {self._test(index, 0, 1).name} -> ({_types(results)})"):
-            self._yield(at_zero)
-        with self._scope("else"):
-            self._yield(otherwise())
-        return results
-
-    def block(self, number: Index, size: int, extent: int) -> tuple[Index, Index]:
-        """The start and the length of block `number`, when `extent` is cut into blocks of `size`."""
-        start = number * size
-        return start, Index.of(size) if extent % size == 0 else self.minimum(start * -1 + extent, size)
-
-    def tiles(self, number: Index, block: int, extent: int, tile: int) -> Iterator[tuple[Index, int]]:
-        """The start and the size of each tile in block `number`. A short last tile gets code of its own."""
-        start, length = self.block(number, block, extent)
-        for count in self.loop(length // tile):
-            yield start + count * tile, tile
-        for short in sorted({min(block, extent) % tile, extent % block % tile} - {0}):
-            for _ in self.within(length % tile, short, short + 1):
-                yield start + length // tile * tile, short
-
-    def pieces(self, width: int) -> list[tuple[int, int]]:
-        """The start and the lanes of the vectors that cover `width` elements."""
-        lanes = self.target.lanes
-        return [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
-
     def _memory(self, tensor: Tensor) -> tuple[str, str]:
-        shape = f"{tensor.size}x{_stored(tensor.dtype)}"
+        shape = f"{tensor.size if isinstance(tensor.size, int) else '?'}x{_stored(tensor.dtype)}"
         if tensor in self._scratch:
             return f"%scratch{self._scratch.index(tensor)}", f"memref<{shape}, {_SCRATCH}>"
         if tensor in self._outputs:
@@ -218,57 +216,18 @@ class Builder:
             self._inputs.append(tensor)
         return f"%input{self._inputs.index(tensor)}", f"memref<{shape}>"
 
-    def _test(self, index: Index, low: int, high: int) -> Value:
-        # As unsigned numbers, what is below `low` wraps around to above `high`.
-        return self.op(
-            "arith.cmpi",
-            self.index(index - low),
-            self.index(high - low),
-            dtype="i1",
-            attributes="predicate = 6",
-        )
-
-    def _range(self, count: Index) -> str:
-        return f"{self.index(0).name} to {self.index(count).name} step {self.index(1).name}"
-
-    def _yield(self, values: Sequence[Value]) -> None:
-        self._lines.append(f"scf.yield {_names(values)} : {_types(values)}")
-
-    @contextmanager
-    def _scope(self, header: str) -> Iterator[None]:
-        self._lines.append(header + " {")
-        self._known.append({})
-        yield
-        self._known.pop()
-        self._lines.append("}")
-
     def _generic(
         self, name: str, operands: Sequence[Value], dtype: str, lanes: int | None, attributes: str = ""
     ) -> Value:
-        text = f'"{name}"({_names(operands)}) {{{attributes}}} : ({_types(operands)}) -> {_type(dtype, lanes)}'
+        text = f'"{name}"({names_of(operands)}) {{{attributes}}} : ({types_of(operands)}) -> {_type(dtype, lanes)}'
         return self._define(text, dtype, lanes)
 
     def _define(self, text: str, dtype: str, lanes: int | None = None, pure: bool = True) -> Value:
         for scope in self._known:
             if text in scope:
                 return scope[text]
-        value = Value(self._name(), dtype, lanes)
+        value = self.fresh(dtype, lanes)
         self._lines.append(f"{value.name} = {text}")
         if pure:
             self._known[-1][text] = value
         return value
-
-    def _fresh(self, like: Sequence[Value]) -> list[Value]:
-        return [Value(self._name(), value.dtype, value.lanes) for value in like]
-
-    def _name(self) -> str:
-        self._count += 1
-        return f"%v{self._count:05}"  # Indices sort their terms by name, so outer loops come first.
-
-
-def _names(values: Sequence[Value]) -> str:
-    return ", ".join(value.name for value in values)
-
-
-def _types(values: Sequence[Value]) -> str:
-    return ", ".join(value.type for value in values)

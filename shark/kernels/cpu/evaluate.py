@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shark.graph.expr import IDENTITIES, Const, Expr, Gather, Load, Op, Position, Reduce, Tensor, const, walk
-from shark.graph.index import Index, Var, ceil_div
+from shark.graph.index import Index, Var
 from shark.kernels.cpu.builder import Builder, Value
+from shark.kernels.cpu.loops import Piece, block, count_of, fold, within
 
 # Longer sums restart their accumulators, so that rounding errors grow slowly.
 SUM_CHUNK = 512
@@ -15,30 +16,53 @@ SUM_CHUNK = 512
 
 @dataclass
 class Point:
-    """One place in a kernel's loops: a scalar, or a vector whose `lane` appears in `place`."""
+    """One place in a kernel's loops: a scalar, or a vector across `piece` of the variable `along`."""
 
     place: Mapping[Var, Index]
-    lane: Var | None = None
+    along: Var | None = None
+    piece: Piece | None = None
     values: dict[Expr, Value] = field(default_factory=dict)
 
     @property
     def lanes(self) -> int | None:
-        return self.lane.size if self.lane else None
+        return self.piece.lanes if self.piece else None
 
-    def at(self, var: Var, index: Index, lanes: int | None = None) -> Point:
-        """This point with `var` at `index`, or across the `lanes` places from there."""
-        lane = Var("lane", lanes) if lanes else self.lane
-        place = {**self.place, var: index + lane.index if lanes and lane else index}
-        return Point(place, lane, {node: value for node, value in self.values.items() if var not in node.variables})
+    def at(self, var: Var, index: Index) -> Point:
+        return Point({**self.place, var: index}, self.along, self.piece, self._unaffected_by(var))
 
-    def offsets(self, index: Index) -> tuple[int | None, list[Index]]:
-        """The stride of `index` across the lanes, and its value in the first, or in each if that is not 0 or 1."""
-        index = index.substitute(self.place)
-        if self.lane is None:
-            return 0, [index]
-        stride = index.stride(self.lane)
-        lanes = range(1 if stride in (0, 1) else self.lane.size)
-        return stride, [index.substitute({self.lane: Index.of(lane)}) for lane in lanes]
+    def across(self, var: Var, piece: Piece) -> Point:
+        return Point({**self.place, var: piece.start + _lane(piece).index}, var, piece, self._unaffected_by(var))
+
+    def stride(self, index: Index) -> object:
+        """How far `index` moves from one lane to the next, or None if that varies."""
+        return index.substitute(self.place).stride(_lane(self.piece)) if self.piece else 0
+
+    def in_lane(self, builder: Builder, index: Index, lane: int) -> Index:
+        """A lane past the end of the row repeats the last one."""
+        if not (self.piece and self.along):
+            return index.substitute(self.place)
+        position = self.piece.start + lane
+        if self.piece.may_overrun and lane:
+            position = builder.minimum(position, self.along.size - 1)
+        return index.substitute({**self.place, self.along: position})
+
+    def has_lane(self, builder: Builder, lane: int) -> Iterable[None]:
+        """Runs the body unless the lane is past the end of the row."""
+        if self.piece and self.along and self.piece.may_overrun:
+            return within(builder, self.piece.start + lane, 0, self.along.size)
+        return [None]
+
+    def mask(self, builder: Builder) -> Value | None:
+        if not (self.piece and self.along and self.piece.may_overrun):
+            return None
+        return builder.first_lanes_mask(self.piece.start * -1 + self.along.size, self.piece.lanes)
+
+    def _unaffected_by(self, var: Var) -> dict[Expr, Value]:
+        return {node: value for node, value in self.values.items() if var not in node.variables}
+
+
+def _lane(piece: Piece) -> Var:
+    return Var("lane", piece.lanes)
 
 
 def evaluate(builder: Builder, points: Sequence[Point], root: Expr) -> list[Value]:
@@ -63,20 +87,21 @@ def hoist(builder: Builder, points: Sequence[Point], root: Expr, var: Var) -> No
 
 
 def store(builder: Builder, point: Point, value: Value, tensor: Tensor, index: Index) -> None:
-    stride, offsets = point.offsets(index)
-    if stride == 1 and point.lane:
-        builder.store(builder.broadcast(value, point.lane.size), tensor, offsets[0])
-    else:
-        for lane, offset in enumerate(offsets):
-            builder.store(builder.lane(value, lane), tensor, offset)
+    if point.stride(index) == 1:
+        builder.store(
+            builder.broadcast(value, point.lanes), tensor, point.in_lane(builder, index, 0), point.mask(builder)
+        )
+        return
+    for lane in range(point.lanes or 1):
+        for _ in point.has_lane(builder, lane):
+            builder.store(builder.lane(value, lane), tensor, point.in_lane(builder, index, lane))
 
 
 def _load(builder: Builder, point: Point, tensor: Tensor, index: Index) -> Value:
-    stride, offsets = point.offsets(index)
-    if stride == 1 and point.lane:
-        return builder.load(tensor, offsets[0], point.lane.size)
-    scalars = [builder.load(tensor, offset) for offset in offsets]
-    return scalars[0] if stride == 0 else builder.from_lanes(scalars)
+    stride, first = point.stride(index), point.in_lane(builder, index, 0)
+    if stride in (0, 1):
+        return builder.load(tensor, first, point.lanes, point.mask(builder)) if stride else builder.load(tensor, first)
+    return builder.from_lanes([builder.load(tensor, point.in_lane(builder, index, i)) for i in range(point.lanes or 1)])
 
 
 def _evaluate_node(builder: Builder, point: Point, node: Expr) -> Value:
@@ -85,12 +110,13 @@ def _evaluate_node(builder: Builder, point: Point, node: Expr) -> Value:
     if isinstance(node, Load):
         return _load(builder, point, node.tensor, node.offset)
     if isinstance(node, Position):
-        stride, offsets = point.offsets(node.value)
-        if stride == 1 and point.lane:
-            steps = builder.from_lanes([builder.index(lane) for lane in range(point.lane.size)])
-            return builder.op("arith.addi", builder.index(offsets[0]), steps)
-        scalars = [builder.index(offset) for offset in offsets]
-        return scalars[0] if stride == 0 else builder.from_lanes(scalars)
+        stride, lanes = point.stride(node.value), range(point.lanes or 1)
+        if stride not in (0, 1):
+            return builder.from_lanes([builder.index(point.in_lane(builder, node.value, lane)) for lane in lanes])
+        first = builder.index(point.in_lane(builder, node.value, 0))
+        return (
+            builder.op("arith.addi", first, builder.from_lanes([builder.index(i) for i in lanes])) if stride else first
+        )
     operands = [point.values[operand] for operand in node.operands]
     if isinstance(node, Gather):
         return _gather(builder, point, node, operands)
@@ -108,10 +134,9 @@ def _gather(builder: Builder, point: Point, node: Gather, coordinates: list[Valu
             offset += builder.variable(inside, size) * stride
         return offset
 
-    if point.lane is None or all(coordinate.lanes is None for coordinate in coordinates):
+    if all(coordinate.lanes is None for coordinate in coordinates):
         return _load(builder, point, node.tensor, offset_in(0))
-    lane = point.lane
-    offsets = [offset_in(i).substitute(point.place).substitute({lane: Index.of(i)}) for i in range(lane.size)]
+    offsets = [point.in_lane(builder, offset_in(lane), lane) for lane in range(point.lanes or 1)]
     return builder.from_lanes([builder.load(node.tensor, offset) for offset in offsets])
 
 
@@ -124,11 +149,11 @@ def _reduce_in_each_lane(builder: Builder, points: Sequence[Point], node: Reduce
         return [builder.op(node.combiner, total, term) for total, term in zip(totals, terms, strict=True)]
 
     def add_chunk(chunk: Index, totals: list[Value]) -> list[Value]:
-        first, length = builder.block(chunk, SUM_CHUNK, node.over.size)
+        first, length = block(builder, chunk, SUM_CHUNK, node.over.size)
 
         def add_term(step: Index, sums: list[Value]) -> list[Value]:
             return combine(sums, evaluate(builder, [p.at(node.over, first + step) for p in points], node.body))
 
-        return combine(totals, builder.fold(length, start, add_term))
+        return combine(totals, fold(builder, length, start, add_term))
 
-    return builder.fold(ceil_div(node.over.size, SUM_CHUNK), start, add_chunk)
+    return fold(builder, count_of(node.over.size, SUM_CHUNK), start, add_chunk)

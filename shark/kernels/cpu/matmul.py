@@ -1,13 +1,15 @@
 """Contractions with an epilogue."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from shark.graph.expr import Expr, Tensor, const, load, replace
-from shark.graph.index import Index, ceil_div
+from shark.graph.index import Index
+from shark.graph.sizes import Size, ceil_div, example
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
 from shark.kernels.cpu.evaluate import Point, evaluate, store
-from shark.kernels.cpu.packing import Panels
+from shark.kernels.cpu.loops import block, choose, count_of, fold, loop, row_tiles, within
+from shark.kernels.cpu.packing import Panels, panel_pieces
 from shark.kernels.cpu.rows import INTERLEAVE
 from shark.kernels.cpu.tiles import Tiles
 from shark.kernels.forms import Contraction
@@ -18,8 +20,14 @@ _FLOATS_PER_CACHE_LINE = 16
 
 
 def zero_sums(builder: Builder, rows: int, columns: int) -> list[Value]:
-    zeros = builder.broadcast(builder.constant(const(0)), builder.target.lanes)
-    return [zeros] * (rows * len(builder.pieces(columns)))
+    """A register tile, row by row."""
+    lanes = builder.target.lanes
+    return [builder.broadcast(builder.constant(const(0)), lanes)] * (rows * columns // lanes)
+
+
+def tile_offsets(builder: Builder, rows: int, columns: int, pitch: int) -> list[int]:
+    """Where each vector of a register tile goes, in memory whose rows are `pitch` apart."""
+    return [row * pitch + column for row in range(rows) for column in range(0, columns, builder.target.lanes)]
 
 
 def multiply(
@@ -33,10 +41,11 @@ def multiply(
     each_step: Callable[[Index], None] = lambda step: None,
 ) -> list[Value]:
     """Adds `lhs(row, k)` times the panel at `start` to a register tile, for `k` below `depth`."""
-    pieces = builder.pieces(panels.columns)
+    lanes = builder.target.lanes
 
     def add(k: Index, sums: list[Value]) -> list[Value]:
-        rhs = [builder.load(panels.tensor, start + k * panels.columns + offset, lanes) for offset, lanes in pieces]
+        first = start + k * panels.columns
+        rhs = [builder.load(panels.tensor, first + column, lanes) for column in range(0, panels.columns, lanes)]
         updated = []
         for row in range(len(sums) // len(rhs)):
             scalar = lhs(row, k)
@@ -49,15 +58,8 @@ def multiply(
             sums = add(step * unroll + k, sums)
         return sums
 
-    sums = builder.fold(depth // unroll, sums, add_several)
-    return builder.fold(depth % unroll, sums, lambda k, sums: add(depth // unroll * unroll + k, sums))
-
-
-def tile_places(builder: Builder, sums: list[Value], columns: int) -> Iterator[tuple[int, int, Value]]:
-    """The row and the first column of each vector in a register tile."""
-    pieces = builder.pieces(columns)
-    for number, value in enumerate(sums):
-        yield number // len(pieces), pieces[number % len(pieces)][0], value
+    sums = fold(builder, depth // unroll, sums, add_several)
+    return fold(builder, depth % unroll, sums, lambda k, sums: add(depth // unroll * unroll + k, sums))
 
 
 class Epilogue:
@@ -68,70 +70,103 @@ class Epilogue:
         self._sum = load(Tensor(1, "f32"), Index.of(0))
         self._value = vector_math.lower(replace(form.value, {form.dot: on_sum(self._sum)}))
 
-    def write(self, builder: Builder, sums: list[Value], origin: Point, m: Index, panel: Index, columns: int) -> None:
-        form = self._form
-        whole, rest = divmod(form.n.size, columns)
-        for first, last, width in ((0, whole, columns), (whole, whole + bool(rest), rest)):
-            for _ in builder.within(panel, first, last):
-                points = []
-                for row, column, total in tile_places(builder, sums, columns):
-                    if (lanes := min(builder.target.lanes, width - column)) > 0:
-                        point = origin.at(form.m, m + row).at(form.n, panel * columns + column, lanes)
-                        point.values[self._sum] = builder.first_lanes(total, lanes)
-                        points.append(point)
-                for start in range(0, len(points), INTERLEAVE):
-                    group = points[start : start + INTERLEAVE]
-                    for point, value in zip(group, evaluate(builder, group, self._value), strict=True):
-                        store(builder, point, value, form.output, form.destination)
+    def write(self, builder: Builder, sums: list[Value], rows: Sequence[Point], panel: Index, columns: int) -> None:
+        form, lanes = self._form, builder.target.lanes
+        for span in panel_pieces(builder, panel, columns, form.n.size):
+            points = []
+            for number, row in enumerate(rows):
+                for piece in span:
+                    column = example((piece.start - panel * columns).constant)
+                    points.append(row.across(form.n, piece))
+                    points[-1].values[self._sum] = builder.first_lanes(
+                        sums[(number * columns + column) // lanes], piece.lanes
+                    )
+            for start in range(0, len(points), INTERLEAVE):
+                group = points[start : start + INTERLEAVE]
+                for point, value in zip(group, evaluate(builder, group, self._value), strict=True):
+                    store(builder, point, value, form.output, form.destination)
 
 
 def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, target: CpuTarget) -> Kernel:
     """`forms` share their left operand, and their right operands lie side by side in `panels`."""
     builder = Builder(target, [form.output for form in forms])
     form, columns, share = forms[0], tiles.columns, tiles.n // tiles.columns
-    depth_blocks = ceil_div(panels.depth, tiles.k)
-    first_panel, panel_count = builder.block(builder.work_group(ceil_div(panels.count, share)), share, panels.count)
+    is_one_block = not isinstance(panels.depth, int) or tiles.k >= panels.depth
+    depth_blocks = 1 if is_one_block else example(ceil_div(panels.depth, tiles.k))
+    first_panel, panel_count = block(builder, builder.work_group(ceil_div(panels.count, share)), share, panels.count)
     row_block = builder.work_group(ceil_div(form.m.size, tiles.m))
     batch_block = builder.work_group(ceil_div(form.batch.size, tiles.batch))
-    first_batch, batches = builder.block(batch_block, tiles.batch, form.batch.size)
-    waiting = builder.scratch(tiles.m * tiles.n) if depth_blocks > 1 else Tensor(0, "f32")
+    first_batch, batches = block(builder, batch_block, tiles.batch, form.batch.size)
+    # Sums wait here for the next block of K. A short last tile may be padded.
+    pitch = (tiles.m + tiles.rows) * columns
+    waiting = Tensor(0, "f32") if is_one_block else builder.scratch(share * pitch)
     epilogues = [Epilogue(each) for each in forms]
-    # While the tiles of a block use one panel, each fetches its part of the next.
-    part = ceil_div(columns, ceil_div(tiles.m, tiles.rows))
+    prefetcher = _Prefetcher(builder, panels, tiles, block(builder, row_block, tiles.m, form.m.size)[1], form.m.size)
 
-    def register_tile(batch: Index, depth_block: Index, panel_in_block: Index, m: Index, rows: int) -> None:
-        panel, m_in_block = first_panel + panel_in_block, m - row_block * tiles.m
-        first_k, depth = builder.block(depth_block, tiles.k, panels.depth)
-        start, origin = panels.offset(batch, panel, first_k), Point({form.batch: batch})
-        parked = (panel_in_block * tiles.m + m_in_block) * columns
+    def register_tile(batch: Index, depth_block: Index, panel_in_block: Index, rows: list[Index]) -> None:
+        panel, m_in_block = first_panel + panel_in_block, rows[0] - row_block * tiles.m
+        first_k, depth = (
+            (Index.of(0), Index.of(panels.depth))
+            if is_one_block
+            else block(builder, depth_block, tiles.k, panels.depth)
+        )
+        start = panels.offset(batch, panel, first_k)
+        points = [Point({form.batch: batch, form.m: row}) for row in rows]
+        parked = panel_in_block * pitch + m_in_block * columns
+        places = [parked + offset for offset in tile_offsets(builder, len(rows), columns, columns)]
 
         def lhs(row: int, k: Index) -> Value:
-            return evaluate(builder, [origin.at(form.m, m + row).at(form.dot.over, first_k + k)], form.lhs)[0]
+            return evaluate(builder, [points[row].at(form.dot.over, first_k + k)], form.lhs)[0]
 
-        def prefetch(step: Index) -> None:
-            ahead = start + panels.depth * columns + (m_in_block // tiles.rows * tiles.k + step * tiles.unroll) * part
-            for line in range(0, part * tiles.unroll, _FLOATS_PER_CACHE_LINE):
-                builder.prefetch(panels.tensor, ahead + line)
-
-        zeros = zero_sums(builder, rows, columns)
-        places = [parked + row * columns + column for row, column, _ in tile_places(builder, zeros, columns)]
-        sums = builder.choose(depth_block, zeros, lambda: [builder.load(waiting, p, target.lanes) for p in places])
-        sums = multiply(builder, sums, lhs, panels, start, depth, tiles.unroll, prefetch)
-        for _ in builder.within(depth_block, 0, depth_blocks - 1):
+        zeros = zero_sums(builder, len(rows), columns)
+        sums = choose(builder, depth_block, zeros, lambda: [builder.load(waiting, p, target.lanes) for p in places])
+        sums = multiply(
+            builder,
+            sums,
+            lhs,
+            panels,
+            start,
+            depth,
+            tiles.unroll,
+            lambda step: prefetcher.fetch(start, m_in_block, step),
+        )
+        for _ in within(builder, depth_block, 0, depth_blocks - 1):
             for place, total in zip(places, sums, strict=True):
                 builder.store(total, waiting, place)
-        for _ in builder.within(depth_block, depth_blocks - 1, depth_blocks):
-            before = 0
+        for _ in within(builder, depth_block, depth_blocks - 1, depth_blocks):
+            before: Size = 0
             for each, epilogue in zip(forms, epilogues, strict=True):
                 count = ceil_div(each.n.size, columns)
-                for _ in builder.within(panel, before, before + count):
-                    own = builder.variable(builder.index(panel - before), count)
-                    epilogue.write(builder, sums, origin, m, own, columns)
+                for _ in within(builder, panel, before, before + count) if len(forms) > 1 else [None]:
+                    epilogue.write(
+                        builder, sums, points, builder.variable(builder.index(panel - before), count), columns
+                    )
                 before += count
 
-    for batch in builder.loop(batches):
-        for depth_block in builder.loop(depth_blocks):
-            for panel in builder.loop(panel_count):
-                for m, rows in builder.tiles(row_block, tiles.m, form.m.size, tiles.rows):
-                    register_tile(first_batch + batch, depth_block, panel, m, rows)
+    for batch in loop(builder, batches):
+        for depth_block in loop(builder, depth_blocks):
+            for panel in loop(builder, panel_count):
+                for rows in row_tiles(builder, row_block, tiles.m, form.m.size, tiles.rows):
+                    register_tile(first_batch + batch, depth_block, panel, rows)
     return builder.finish("matmul")
+
+
+class _Prefetcher:
+    """While the tiles of a block use one panel, each fetches its part of the next."""
+
+    def __init__(self, builder: Builder, panels: Panels, tiles: Tiles, block_rows: Index, m: Size) -> None:
+        self._builder, self._panels, self._tiles = builder, panels, tiles
+        sharing = count_of(min(tiles.m, m) if isinstance(m, int) else block_rows, tiles.rows)
+        self._part = builder.op("arith.ceildivui", builder.index(tiles.columns), builder.index(sharing))
+        # With a dynamic height, three tiles are assumed to share at least. Fewer leave gaps to the hardware.
+        widest = ceil_div(tiles.columns, example(sharing.constant) if isinstance(m, int) else 3)
+        self._lines = range(0, widest * tiles.unroll, _FLOATS_PER_CACHE_LINE)
+
+    def fetch(self, start: Index, m_in_block: Index, step: Index) -> None:
+        builder, panels, tiles = self._builder, self._panels, self._tiles
+        steps_before = m_in_block // tiles.rows * tiles.k + step * tiles.unroll
+        distance = builder.variable(
+            builder.op("arith.muli", builder.index(steps_before), self._part), panels.tensor.size
+        )
+        for line in self._lines:
+            builder.prefetch(panels.tensor, start + panels.depth * panels.columns + distance + line)

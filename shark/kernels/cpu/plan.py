@@ -8,14 +8,14 @@ from typing import cast
 
 from shark.annotate.assign import Assignment, Choice
 from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, tensors_read
-from shark.graph.index import ceil_div
 from shark.graph.matmuls import Matmul, MatmulShape
 from shark.graph.read import Graph
-from shark.kernels.cpu.attention import MAX_KEYS, attention_kernel, rows_at_once
+from shark.graph.sizes import Size, ceil_div, input_symbols, largest, typical
+from shark.kernels.cpu.attention import DEFAULT_MAX_KEYS, MAX_KEYS, attention_kernel, rows_at_once
 from shark.kernels.cpu.matmul import matmul_kernel
 from shark.kernels.cpu.packing import Operand, Panels, pack_kernel
 from shark.kernels.cpu.rows import row_kernel
-from shark.kernels.cpu.tiles import Problem, Tiles, entry_for, fitted_tiles, untuned_tiles
+from shark.kernels.cpu.tiles import Problem, Tiles, best_register_tiles, entry_for, fitted_tiles, untuned_tiles
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 from shark.kernels.fusion import fuse, split_k
 from shark.kernels.kernel import Kernel
@@ -43,12 +43,14 @@ class Group:
         return dataclasses.replace(self.matmuls[0].shape, n=sum(matmul.shape.n for matmul in self.matmuls))
 
 
-def plan_cpu(graph: Graph, assignment: Assignment, target: CpuTarget, threads: int) -> Plan:
+def plan_cpu(
+    graph: Graph, assignment: Assignment, target: CpuTarget, threads: int, packed: Mapping[str, Packing]
+) -> Plan:
     """Replaces all that it can in the graph's module by generated kernels."""
-    planner = Planner(target, threads)
+    planner = Planner(target, threads, packed)
     for group in find_groups(graph, assignment):
         planner.add(group, assignment.take(group.matmuls, group.joint_shape))
-    splice(graph.module, planner.kernels)
+    splice(graph, planner.kernels)
     return planner.plan
 
 
@@ -61,7 +63,9 @@ def find_groups(graph: Graph, assignment: Assignment, joins: bool = True) -> lis
         dots = (form.scores, form.mix.dot)
         has_weights = any(tensor.constant for dot in dots for tensor in tensors_read(dot.rhs))
         is_split = any(assignment.split_k(dot.serial) > 1 for dot in dots)
-        return joins and not has_weights and not is_split and form.mix.dot.over.size <= MAX_KEYS
+        return (
+            joins and not has_weights and not is_split and largest(form.mix.dot.over.size, DEFAULT_MAX_KEYS) <= MAX_KEYS
+        )
 
     order = {tensor: number for number, tensor in enumerate(graph.tensors)}
     groups: list[dict[Tensor, Expr]] = []
@@ -85,6 +89,10 @@ def find_groups(graph: Graph, assignment: Assignment, joins: bool = True) -> lis
     return [Group(values, _matmuls_in(values, matmuls)) for values in groups]
 
 
+def _spelt(*sizes: Size) -> str:
+    return "x".join(str(size) if isinstance(size, int) else "?" for size in sizes)
+
+
 def _rhs(form: Contraction) -> Operand:
     return Operand(form.rhs, form.batch, form.dot.over, form.n)
 
@@ -94,7 +102,8 @@ def _matmuls_in(values: dict[Tensor, Expr], matmuls: Mapping[int, Matmul]) -> tu
 
 
 class Planner:
-    def __init__(self, target: CpuTarget, threads: int) -> None:
+    def __init__(self, target: CpuTarget, threads: int, packed: Mapping[str, Packing]) -> None:
+        self._columns = {packing.parts: packing.columns for packing in packed.values()}
         self.plan = Plan()
         self.kernels: list[tuple[Kernel, str]] = []
         self._target, self._threads = target, threads
@@ -117,12 +126,14 @@ class Planner:
         self.plan.rows[label] = row
 
     def _record(self, shape: MatmulShape, tiles: Tiles, parts: int = 1, transposed: bool = False) -> None:
-        self.plan.entries.setdefault(shape, []).append(entry_for(tiles, shape.b * parts > 1, parts, transposed))
+        self.plan.entries.setdefault(shape, []).append(
+            entry_for(tiles, shape.is_batched or parts > 1, parts, transposed)
+        )
 
     def _add_rows(self, form: RowProgram) -> None:
         kernel = row_kernel(form, self._target)
         length = next((node.over.size for node in find(Reduce, form.value) if not form.reduces_rows), None)
-        shape = f"{form.output.size}x{length}" if length else f"{form.row.size}x{form.column.size}"
+        shape = _spelt(form.output.size, length) if length else _spelt(form.row.size, form.column.size)
         self._add_kernel(kernel, Dispatch(kernel.name, shape, "untuned"))
 
     def _add_matmuls(self, group: Group, choices: Sequence[Choice | None]) -> None:
@@ -134,8 +145,13 @@ class Planner:
             values, sums = dict(pair[0] for pair in pairs), dict(pair[1] for pair in pairs)
         forms = [cast(Contraction, form_of(output, value)) for output, value in values.items()]
         first = forms[0]
-        problem = Problem(first.batch.size, first.m.size, tuple(f.n.size for f in forms), first.dot.over.size)
+        problem = Problem.of(first.batch.size, first.m.size, tuple(f.n.size for f in forms), first.dot.over.size)
         tiles, notes = self._tiles(choice, problem, first.transposed)
+        columns = self._columns.get(tuple(filter(None, (_rhs(form).as_matrices() for form in forms))))
+        if columns and not choice:
+            tiles = untuned_tiles(
+                problem, self._target, self._threads, best_register_tiles(problem, self._target, columns)[0]
+            )
         panels = self._pack([_rhs(form) for form in forms], tiles.columns)
         shape = group.joint_shape or group.matmuls[0].shape
         row = _row(shape, tiles, group, choices, notes, parts)
@@ -148,19 +164,20 @@ class Planner:
 
     def _add_attention(self, form: Attention, group: Group, choices: Sequence[Choice | None]) -> None:
         mix, depth, key = form.mix, form.scores.over, form.mix.dot.over
-        first, notes = self._tiles(choices[0], Problem(mix.batch.size, mix.m.size, (key.size,), depth.size))
-        second, more = self._tiles(choices[1], Problem(mix.batch.size, mix.m.size, (mix.n.size,), key.size))
+        first, notes = self._tiles(choices[0], Problem.of(mix.batch.size, mix.m.size, (key.size,), depth.size))
+        second, more = self._tiles(choices[1], Problem.of(mix.batch.size, mix.m.size, (mix.n.size,), key.size))
         # The two contractions share one work group, which spans whole rows.
         asked = [c and c.entry.work_group_tile_sizes and t for c, t in zip(choices, (first, second), strict=True)]
         share = next(filter(None, asked), None)
         batch, m = (share.batch, share.m) if share else self._attention_share(mix, rows_at_once(first, second))
-        first = dataclasses.replace(first, batch=batch, m=m, n=key.size, k=depth.size)
-        second = dataclasses.replace(second, batch=batch, m=m, n=mix.n.size, k=key.size)
+        first = dataclasses.replace(first, batch=batch, m=m, n=typical(key.size), k=typical(depth.size))
+        second = dataclasses.replace(second, batch=batch, m=m, n=typical(mix.n.size), k=typical(key.size))
         for tiles, given in zip((first, second), choices, strict=True):
             sizes = given and given.entry.work_group_tile_sizes
             if sizes and tuple(sizes[-3:]) != (m, tiles.n, tiles.k):
                 notes.append("fused attention has one M tile and takes N and K whole")
         notes = [note for note in dict.fromkeys([*notes, *more]) if not note.startswith("tile ")]
+        self.plan.limits.update({s.name: DEFAULT_MAX_KEYS for s in input_symbols(key.size) if s.high is None})
         keys = self._pack([Operand(cast(Load, form.scores.rhs), mix.batch, depth, key)], first.columns)
         values = self._pack([_rhs(mix)], second.columns)
         for matmul, tiles in zip(group.matmuls, (first, second), strict=True):
@@ -170,6 +187,8 @@ class Planner:
         self._add_kernel(attention_kernel(form, keys, values, first, second, self._target), row)
 
     def _attention_share(self, mix: Contraction, rows: int) -> tuple[int, int]:
+        if not (isinstance(mix.m.size, int) and isinstance(mix.batch.size, int)):
+            return 1, ceil_div(64, rows) * rows
         blocks = ceil_div(16 * self._threads, mix.batch.size)
         return 1, min(mix.m.size, ceil_div(ceil_div(mix.m.size, blocks), rows) * rows)
 
@@ -189,7 +208,7 @@ class Planner:
                 panels.tensor.weight = f"packed_{hashlib.sha256(repr(packing).encode()).hexdigest()[:16]}"
                 self.plan.packings[panels.tensor.weight] = packing
             else:
-                shape = f"{panels.batches} x {panels.depth}x{operands[0].n.size}".removeprefix("1 x ")
+                shape = f"{_spelt(panels.batches)} x {_spelt(panels.depth, operands[0].n.size)}".removeprefix("1 x ")
                 self._add_kernel(pack_kernel(operands[0], panels, self._target), Dispatch("pack", shape, "untuned"))
         return self._panels[key]
 
@@ -202,7 +221,7 @@ def _row(
     notes: list[str],
     parts: int = 1,
 ) -> Dispatch:
-    batch = (tiles.batch,) if shape.b * parts > 1 else ()
+    batch = (tiles.batch,) if shape.is_batched or parts > 1 else ()
     entries = tuple(dict.fromkeys(choice.number for choice in choices if choice))
     return Dispatch(
         op=shape.op,

@@ -4,86 +4,59 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from shark.graph.expr import (
-    IDENTITIES,
-    Expr,
-    Load,
-    Op,
-    Reduce,
-    Tensor,
-    apply,
-    const,
-    find,
-    load,
-    replace,
-    walk,
-)
-from shark.graph.index import Index, Var, ceil_div
+from shark.graph.expr import IDENTITIES, Expr, Load, Op, Reduce, Tensor, apply, const, find, load, replace, walk
+from shark.graph.index import Index, Var
+from shark.graph.sizes import ceil_div, largest, typical
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
 from shark.kernels.cpu.evaluate import SUM_CHUNK, Point, evaluate, hoist, store
+from shark.kernels.cpu.loops import Piece, block, count_of, fold, loop, pieces, spans
 from shark.kernels.forms import RowProgram
 from shark.kernels.kernel import Kernel
 from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 
 # Vectors in flight at once: enough to fill the pipelines, and few enough for the registers.
 INTERLEAVE = 4
-_ELEMENTS_PER_WORK_GROUP = 8192
-_MAX_SAVED_ROWS = 4
+ELEMENTS_PER_WORK_GROUP = 8192
+MAX_SAVED_ROWS = 4
 
 
 def row_kernel(form: RowProgram, target: CpuTarget) -> Kernel:
     builder = Builder(target, [form.output])
     row, column, value = form.row, form.column, vector_math.lower(form.value)
-    reductions: list[Reduce] = find(Reduce, value)
-    is_whole_rows = bool(reductions) and (form.reduces_rows or column.size == 1)
-    depth = reductions[0].over.size if reductions and not form.reduces_rows else 1
+    over = next((node.over for node in find(Reduce, value)), None)
+    is_whole_rows = over is not None and (form.reduces_rows or column.size == 1)
+    depth = typical(over.size) if over and not form.reduces_rows else 1
     step = target.lanes * INTERLEAVE
-    width = column.size if is_whole_rows else min(column.size, max(1, _ELEMENTS_PER_WORK_GROUP // depth // step) * step)
-    height = min(row.size, max(1, _ELEMENTS_PER_WORK_GROUP // (width * depth)))
-    column_block = builder.work_group(ceil_div(column.size, width))
-    first_row, rows = builder.block(builder.work_group(ceil_div(row.size, height)), height, row.size)
+    width = None if is_whole_rows else max(1, ELEMENTS_PER_WORK_GROUP // depth // step) * step
+    height = max(1, ELEMENTS_PER_WORK_GROUP // (min(typical(column.size), width or 1 << 62) * depth))
+    column_block = builder.work_group(ceil_div(column.size, width) if width else 1)
+    first_row, rows = block(builder, builder.work_group(ceil_div(row.size, height)), height, row.size)
 
     def new_row() -> Load | None:
-        size = reductions[0].over.size
-        fits = size * 4 * _MAX_SAVED_ROWS <= WORKER_SCRATCH_BYTES // 2
-        return load(builder.scratch(size), reductions[0].over.index) if fits else None
+        assert over
+        fits = largest(over.size) * 4 * MAX_SAVED_ROWS <= WORKER_SCRATCH_BYTES // 2
+        return load(builder.scratch(int(largest(over.size))), over.index) if fits else None
 
-    for offset in builder.loop(rows):
+    for offset in loop(builder, rows):
         point = Point({row: first_row + offset})
         if is_whole_rows:
             point = point.at(column, Index.of(0)) if column.size == 1 else point
             value = run_reductions(builder, point, value, new_row)
-        write_row(
-            builder,
-            point,
-            value,
-            column,
-            form.output,
-            row.index * column.size + column.index,
-            column_block,
-            width,
-        )
-    return builder.finish("rows" if reductions else "elementwise")
+        destination = load(form.output, row.index * column.size + column.index)
+        write_row(builder, point, value, column, destination, column_block, width)
+    return builder.finish("rows" if over else "elementwise")
 
 
 def write_row(
-    builder: Builder,
-    point: Point,
-    value: Expr,
-    column: Var,
-    tensor: Tensor,
-    destination: Index,
-    block: Index | None = None,
-    width: int | None = None,
+    builder: Builder, point: Point, value: Expr, column: Var, destination: Load, number: Index, width: int | None
 ) -> None:
-    """Stores `value` along `column`, or along one block of it."""
+    """Stores `value` along block `number` of `column`, or along all of it."""
     hoist(builder, [point], value, column)
-    step = builder.target.lanes * INTERLEAVE
-    for start, size in builder.tiles(block or Index.of(0), width or column.size, column.size, step):
-        points = _spread(builder, point, column, start, size)
-        for piece, result in zip(points, evaluate(builder, points, value), strict=True):
-            store(builder, piece, result, tensor, destination)
+    for span in spans(builder, number, width, column.size, builder.target.lanes * INTERLEAVE):
+        points = [point.across(column, piece) for piece in span]
+        for each, result in zip(points, evaluate(builder, points, value), strict=True):
+            store(builder, each, result, destination.tensor, destination.offset)
 
 
 def run_reductions(
@@ -100,11 +73,10 @@ def run_reductions(
         result = load(Tensor(1, node.dtype), Index.of(0))
         value = replace(value, {node: result})
         saves: dict[Expr, Load] = {}
-        shared = _needed_later(node, value)
-        for saved in shared[:_MAX_SAVED_ROWS]:
-            still_read = set(walk(replace(value, {saved: const(0), **dict.fromkeys(saves, const(0))})))
+        for saved in _needed_later(node, value):
+            still_read = set(walk(replace(value, dict.fromkeys([saved, *saves], const(0)))))
             free = next((row for row in rows if row not in still_read and row not in saves.values()), None)
-            if free is None and len(rows) < _MAX_SAVED_ROWS and (free := new_row()):
+            if free is None and len(rows) < MAX_SAVED_ROWS and (free := new_row()):
                 rows.append(free)
             if free:
                 saves[saved] = free
@@ -118,36 +90,40 @@ def _needed_later(node: Reduce, rest: Expr) -> list[Expr]:
     return [part for part in walk(rest, opaque=computed.__contains__) if part in computed and part.dtype == "f32"]
 
 
-def _spread(builder: Builder, point: Point, column: Var, start: Index, size: int) -> list[Point]:
-    return [point.at(column, start + offset, lanes) for offset, lanes in builder.pieces(size)]
-
-
 def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, Load]) -> Value:
     over, lanes = node.over, builder.target.lanes
     hoist(builder, [point], node.body, over)
     is_extreme = math.isinf(IDENTITIES[node.combiner])
+    identity = builder.broadcast(builder.constant(const(IDENTITIES[node.combiner])), lanes)
     left, right = (load(Tensor(1, "f32"), Index.of(0)) for _ in range(2))
     combiner = (
         vector_math.quick_extreme(node.combiner, right, left) if is_extreme else apply(node.combiner, left, right)
     )
+    step = lanes * INTERLEAVE
+    steps, rest = Index.of(over.size) // step, Index.of(over.size) % step
 
     def combine(total: Value, term: Value) -> Value:
-        return evaluate(builder, [Point({}, None, {left: total, right: term})], combiner)[0]
-
-    def terms(start: Index, size: int) -> list[Value]:
-        points = _spread(builder, point, over, start, size)
-        values = evaluate(builder, points, node.body)
-        for saved, row in saves.items():
-            for piece in points:
-                store(builder, piece, piece.values[saved], row.tensor, row.offset)
-        return [builder.broadcast(v, p.lanes) for v, p in zip(values, points, strict=True)]
+        return evaluate(builder, [Point({}, values={left: total, right: term})], combiner)[0]
 
     def merged(values: Sequence[Value]) -> Value:
         """Unlike `combine`, this keeps a NaN on either side."""
         return functools.reduce(lambda a, b: builder.op(node.combiner, a, b), values)
 
+    def terms(span: list[Piece]) -> list[Value]:
+        points = [point.across(over, piece) for piece in span]
+        values = evaluate(builder, points, node.body)
+        for saved, row in saves.items():
+            for each in points:
+                store(builder, each, each.values[saved], row.tensor, row.offset)
+        return [
+            builder.op("arith.select", mask, value, identity)
+            if (mask := each.mask(builder))
+            else builder.broadcast(value, each.lanes)
+            for value, each in zip(values, points, strict=True)
+        ]
+
     def add(start: Index, totals: list[Value]) -> list[Value]:
-        new = terms(start, step)
+        new = terms(pieces(builder, start, step))
         sums = [combine(total, term) for total, term in zip(totals, new, strict=False)]
         if not is_extreme:
             return sums
@@ -158,21 +134,30 @@ def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, 
             flags = builder.op("arith.ori", flags, builder.op("arith.extsi", unordered, dtype="i32"))
         return [*sums, flags]
 
-    def add_chunk(chunk: Index, total: list[Value]) -> list[Value]:
-        first, count = builder.block(chunk, SUM_CHUNK, steps)
+    def add_steps(first: Index, count: Index) -> Value:
         no_flags = [builder.broadcast(builder.constant(const(0, "i32")), lanes)] if is_extreme else []
-        sums = builder.fold(count, [identity] * INTERLEAVE + no_flags, lambda i, t: add((first + i) * step, t))
+        sums = fold(builder, count, [identity] * INTERLEAVE + no_flags, lambda i, t: add((first + i) * step, t))
         result = functools.reduce(combine, sums[:INTERLEAVE])
-        if is_extreme:  # All bits set is a NaN.
-            bits = builder.op("arith.ori", builder.op("arith.bitcast", result, dtype="i32"), sums[-1])
-            result = builder.op("arith.bitcast", bits, dtype="f32")
-        return [result if steps <= SUM_CHUNK else merged([total[0], result])]
+        if not is_extreme:
+            return result
+        # All bits set is a NaN.
+        bits = builder.op("arith.ori", builder.op("arith.bitcast", result, dtype="i32"), sums[-1])
+        return builder.op("arith.bitcast", bits, dtype="f32")
 
-    step = lanes * INTERLEAVE
-    steps = over.size // step
-    identity = builder.broadcast(builder.constant(const(IDENTITIES[node.combiner])), lanes)
-    parts = builder.fold(ceil_div(steps, SUM_CHUNK), [identity], add_chunk) if steps else []
-    parts += terms(Index.of(steps * step), over.size % step) if over.size % step else []
+    def add_chunk(chunk: Index, total: list[Value]) -> list[Value]:
+        return [merged([*total, add_steps(*block(builder, chunk, SUM_CHUNK, steps))])]
+
+    def add_last(count: Index, total: list[Value]) -> list[Value]:
+        return [merged([*total, *terms([Piece(steps * step + count * lanes, lanes, may_overrun=True)])])]
+
+    if largest(over.size) > SUM_CHUNK * step:
+        parts = fold(builder, count_of(steps, SUM_CHUNK), [identity], add_chunk)
+    else:
+        parts = [] if steps is Index.of(0) else [add_steps(Index.of(0), steps)]
+    if isinstance(over.size, int):
+        parts += terms(pieces(builder, steps * step, over.size % step)) if over.size % step else []
+    else:
+        parts = fold(builder, count_of(rest, lanes), parts or [identity], add_last)
     full = [part for part in parts if part.lanes == lanes]
     vectors = ([merged(full)] if full else []) + [part for part in parts if part.lanes != lanes]
     return merged([builder.across_lanes(node.combiner, vector) for vector in vectors])

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shark.annotate.config import MAX_TILE, Entry
-from shark.graph.index import ceil_div
+from shark.graph.sizes import Size, ceil_div, typical
 from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 
 MAX_UNROLL = 16
-_MAX_ROWS = 16
+MAX_ROWS = 16
 _FMA_LATENCY = 4.5  # in practice, in cycles that each start two FMAs and two loads
 _LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
 _MAX_DEPTH = 1536
+_DYNAMIC_ROWS = 192  # a multiple of most register tiles
 _MIN_WORK_GROUP_FMAS = 1 << 19  # about 10 microseconds
 _WORK_GROUPS_PER_THREAD = 16
 
@@ -26,6 +27,19 @@ class Problem:
     m: int
     widths: tuple[int, ...]
     k: int
+    dynamic: str = ""  # the letters of the sizes that vary, which hold typical values
+
+    @staticmethod
+    def of(batch: Size, m: Size, widths: Sequence[Size], k: Size) -> "Problem":
+        sizes = {"b": batch, "m": m, "n": sum(widths), "k": k}
+        dynamic = "".join(axis for axis, size in sizes.items() if not isinstance(size, int))
+        # A dynamic batch or M may be small, and the work must be shared out well even then.
+        rows = m if isinstance(m, int) else min(typical(m), _DYNAMIC_ROWS)
+        return Problem(batch if isinstance(batch, int) else 1, rows, tuple(map(typical, widths)), typical(k), dynamic)
+
+    def limit(self, axis: str, size: int) -> int:
+        """The largest useful tile along `axis`."""
+        return MAX_TILE if axis in self.dynamic else size
 
     def panels(self, columns: int) -> int:
         return sum(ceil_div(width, columns) for width in self.widths)
@@ -47,12 +61,12 @@ def register_tiles(target: CpuTarget) -> list[tuple[int, int]]:
     return [
         (rows, vectors * target.lanes)
         for vectors in range(1, 9)
-        for rows in range(1, _MAX_ROWS + 1)
+        for rows in range(1, MAX_ROWS + 1)
         if (rows + 1) * vectors + 1 <= target.registers
     ]
 
 
-def cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarget) -> float:
+def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarget) -> float:
     """An estimate for one step along K of the whole problem."""
     vectors = columns // target.lanes
 
@@ -64,16 +78,22 @@ def cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarget
     return (problem.m // rows * tile(rows) + last) * problem.panels(columns)
 
 
+def best_register_tiles(problem: Problem, target: CpuTarget, columns: int | None = None) -> list[tuple[int, int]]:
+    """Best first, of all widths or of one."""
+    fitting = [tile for tile in register_tiles(target) if tile[0] <= problem.m and columns in (None, tile[1])]
+    return sorted(fitting, key=lambda tile: _cycles_per_step(problem, tile[0], tile[1], target))
+
+
 def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: tuple[int, int] | None = None) -> Tiles:
-    rows, columns = registers or min(register_tiles(target), key=lambda t: cycles_per_step(problem, t[0], t[1], target))
+    rows, columns = registers or best_register_tiles(problem, target)[0]
     rows = min(rows, problem.m)
     k = even_share(problem.k, _MAX_DEPTH, 16)
     m = even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
     panels = problem.panels(columns)
     work = problem.batch * problem.m * panels * columns * problem.k
     wanted = max(1, min(threads * _WORK_GROUPS_PER_THREAD, work // _MIN_WORK_GROUP_FMAS))
-    across = ceil_div(wanted, problem.batch * ceil_div(problem.m, m))
-    if across > panels:
+    across = ceil_div(wanted, problem.batch * (1 if "m" in problem.dynamic else ceil_div(problem.m, m)))
+    if across > panels and "m" not in problem.dynamic:
         m = even_share(problem.m, max(rows, m * panels // across), rows)
     n = max(1, panels // across) * columns
     batch = max(1, problem.batch // wanted)
@@ -106,9 +126,10 @@ def fitted_tiles(
             notes.append("computed transposed, so M and N are exchanged")
         if foreign:
             m = ceil_div(m, tiles.rows) * tiles.rows
-        n = min(ceil_div(n, tiles.columns), problem.panels(tiles.columns)) * tiles.columns
+        n = min(ceil_div(n, tiles.columns), problem.limit("n", problem.panels(tiles.columns))) * tiles.columns
+        batch, m = min(batch, problem.limit("b", problem.batch)), min(m, problem.limit("m", problem.m))
         tiles = dataclasses.replace(
-            tiles, batch=min(batch, problem.batch), m=min(m, problem.m), n=n, k=min(k, problem.k)
+            tiles, batch=batch, m=m, n=n, k=problem.k if "k" in problem.dynamic else min(k, problem.k)
         )
         tiles = _within_scratch(tiles, problem)
         if asked != (tiles.batch, tiles.m, tiles.n, tiles.k):
@@ -130,10 +151,12 @@ def entry_for(tiles: Tiles, is_batched: bool, split_k: int = 1, transposed: bool
 def _within_scratch(tiles: Tiles, problem: Problem) -> Tiles:
     """Sums that wait for the next block of K are kept in the worker's scratch memory."""
     capacity = WORKER_SCRATCH_BYTES // 8
-    if tiles.k >= problem.k or tiles.m * tiles.n <= capacity:
+    if tiles.k >= problem.k or (tiles.m + tiles.rows) * tiles.n <= capacity:
         return tiles
     m = min(tiles.m, math.isqrt(capacity) // tiles.rows * tiles.rows)
-    return dataclasses.replace(tiles, m=m, n=min(tiles.n, capacity // m // tiles.columns * tiles.columns))
+    return dataclasses.replace(
+        tiles, m=m, n=min(tiles.n, capacity // (m + tiles.rows) // tiles.columns * tiles.columns)
+    )
 
 
 def even_share(extent: int, limit: int, multiple: int) -> int:
