@@ -99,23 +99,20 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
         )
     operand_type = narrow_type if uses_matrices else shape.dtype
     stage_bytes = _stage_bytes(tile, _ELEMENT_BYTES[operand_type])
-    # On Vulkan, matrix instructions also pass the sums through shared memory.
-    room = target.shared_memory - (tile[0] * (tile[1] + 4) * 4 if uses_matrices and target.device == "vulkan" else 0)
-    if stage_bytes > room:
-        needed = stage_bytes + target.shared_memory - room
+    if stage_bytes > target.shared_memory:
         raise choice.error(
             "work_group_tile_sizes",
-            f"needs {needed} bytes of shared memory, and {target.arch} has {target.shared_memory}. Shrink it.",
+            f"needs {stage_bytes} bytes of shared memory, and {target.arch} has {target.shared_memory}. Shrink it.",
         )
-    stages_operands = uses_matrices or _can_stage(tile, threads, share, operand_type, target)
-    depth = None
+    stages_operands = _can_stage(tile, threads, uses_matrices, operand_type, target)
+    depth, store_stage = None, None
     if target.device == "vulkan" and stages_operands:
         steps = shape.k // entry.split_k // tile[2]
-        depth = min(entry.pipeline_depth or 0, room // stage_bytes - (entry.store_stage == 0), steps - 1)
+        depth, store_stage = _pipelining(choice, target.shared_memory // stage_bytes, steps, uses_matrices)
     if (depth or 0) != (entry.pipeline_depth or 0):
-        reason = "has no effect here" if depth is None else "cut to fit shared memory and the steps along K"
+        reason = "has no effect here" if depth is None else f"cut to {depth} to fit shared memory and the steps along K"
         notes.append(f"pipeline_depth {entry.pipeline_depth} {reason}")
-    notes += _ignored_details(choice, share, uses_matrices, target)
+    notes += _ignored_details(choice, share, uses_matrices, store_stage, target)
     return Schedule(
         target=target,
         pipeline=entry.pipeline if uses_matrices or not wants_matrices else "GPU",
@@ -126,7 +123,7 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
         uses_matrices=uses_matrices,
         stages_operands=stages_operands,
         depth=depth,
-        store_stage=1 if entry.store_stage is None else entry.store_stage,
+        store_stage=1 if store_stage is None else store_stage,
         split_k=entry.split_k,
         notes=tuple(notes),
     )
@@ -201,10 +198,14 @@ def _stage_bytes(tile: tuple[int, int, int], element_bytes: int) -> int:
 
 
 def _can_stage(
-    tile: tuple[int, int, int], threads: tuple[int, int, int], share: tuple[int, int], dtype: str, target: GpuTarget
+    tile: tuple[int, int, int], threads: tuple[int, int, int], uses_matrices: bool, dtype: str, target: GpuTarget
 ) -> bool:
     if target.device == "cuda":
         return True
+    if uses_matrices:  # A lone warp loads its matrices straight from global memory.
+        return math.prod(threads) > target.subgroup_size
+    if threads[0] == 1:  # IREE's staged pipeline would then look for the rows' threads in x.
+        return False
     # Vulkan's copies into shared memory move 16 bytes in each thread.
     vector = 16 // _ELEMENT_BYTES[dtype]
     m, n, k = tile
@@ -212,14 +213,26 @@ def _can_stage(
     return copies_evenly and all(size.bit_count() == 1 for size in (*tile, *threads)) and min(k, n) >= vector
 
 
-def _ignored_details(choice: Choice, share: tuple[int, int], uses_matrices: bool, target: GpuTarget) -> list[str]:
+def _pipelining(choice: Choice, copies: int, steps: int, uses_matrices: bool) -> tuple[int, int]:
+    """The depth and the store stage nearest to the entry's, with room for `copies` of the tiles in shared memory."""
+    stores_early = choice.entry.store_stage == 0
+    # Cooperative matrices keep a copy more than the depth. Otherwise an early store does, even at depth 0.
+    if not uses_matrices and copies < 2:
+        stores_early = False
+    depth = min(choice.entry.pipeline_depth or 0, copies - (uses_matrices or stores_early), steps - 1)
+    return depth, 0 if stores_early else 1
+
+
+def _ignored_details(
+    choice: Choice, share: tuple[int, int], uses_matrices: bool, store_stage: int | None, target: GpuTarget
+) -> list[str]:
     entry = choice.entry
     instruction = [16, 8 if target.device == "cuda" else 16, 16] if uses_matrices else None
     compiled = {
         "parallel_tile_sizes": (entry.parallel_tile_sizes and entry.parallel_tile_sizes[-2:], list(share)),
         "vector_tile_sizes": (entry.vector_tile_sizes and entry.vector_tile_sizes[-3:], instruction),
         "subgroup_size": (entry.subgroup_size, target.subgroup_size),
-        "store_stage": (entry.store_stage, entry.store_stage if target.device == "vulkan" else None),
+        "store_stage": (entry.store_stage, store_stage),
     }
     ignored = [field for field, (asked, actual) in compiled.items() if asked is not None and asked != actual]
     return [f"{', '.join(ignored)} set by the device"] if ignored else []
