@@ -69,8 +69,9 @@ def declare_overflow_flag(module: ir.Module) -> None:
       util.return %flag : tensor<f32>
     }}"""
     parsed = ir.Module.parse(declarations, module.context)  # Its ops die with it, so it needs a name.
+    first = module.body.operations[0]
     for op in list(parsed.body.operations):
-        module.body.append(op)
+        op.move_before(first)  # IREE cannot lower a store to a global that is declared after it.
 
 
 def _replace(op: ir.Operation, function: str, label: str) -> None:
@@ -171,12 +172,13 @@ class _Text:
         )
 
     def _raise_flag(self, x: _Value) -> None:
-        flag = self._add(f"util.global.load @{_FLAG} : {{}}", [], "f32")
-        flat = self.reshaped(x, [math.prod(x.shape)])
+        """Counts by rows first, which spreads the work over the GPU, and which for a weight is done once, at load."""
+        rows = self.reshaped(x, [math.prod(x.shape[:-1]), x.shape[-1]])
         body = f"{_OVERFLOWS}\n%one = arith.uitofp %overflows : i1 to f32\n%value = arith.addf %one, %in1 : f32"
-        self._lines.append(
-            f"util.global.store {self._generic([0], [(flat, [0]), (flag, [])], body).name}, @{_FLAG} : {flag.type}"
-        )
+        counts = self._generic([0, 1], [(rows, [0, 1]), (self._zeros(rows.shape[:1]), [0])], body)
+        flag = self._add(f"util.global.load @{_FLAG} : {{}}", [], "f32")
+        total = self._generic([0], [(counts, [0]), (flag, [])], "%value = arith.addf %in0, %in1 : f32")
+        self._lines.append(f"util.global.store {total.name}, @{_FLAG} : {flag.type}")
 
     def _zeros(self, shape: Sequence[int]) -> _Value:
         empty = self._add("tensor.empty() : {}", shape, "f32")
