@@ -17,6 +17,7 @@ from shark.kernels.plan import Plan
 from shark.program import Program, weight_names
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
+from shark.runtime.signature import Signature
 from shark.runtime.weights import Packing, Weights
 from shark.targets import CpuTarget, Target
 
@@ -26,6 +27,7 @@ class Planned:
     """Linalg IR with the config applied and the generated kernels in place."""
 
     ir: bytes
+    signature: Signature  # with the limits that the kernels need
     plan: Plan
     weights: list[str]  # those that the IR reads
     matmuls: list[MatmulShape]  # in the order of a positional config
@@ -45,21 +47,30 @@ def plan(
     packed: Mapping[str, Packing] = {},
 ) -> Planned:
     """Weights that are `packed` already keep that layout, unless the config says otherwise."""
-    module = parse(linalg)
-    graph = read_graph(module, program.signature)
+    signature = program.signature
+    while (graph := read_graph(parse(linalg), signature)).shapes.wanted_limits:
+        signature = signature.limited(graph.shapes.wanted_limits)
     assignment = Assignment(config, graph.matmuls, target)
     if isinstance(target, CpuTarget):
         decided = plan_cpu(graph, assignment, target, threads, packed)
     else:
         decided = plan_gpu(graph, assignment, target)
     assignment.finish(expects_all=not program.is_partial)
-    weights = list(reversed(weight_names(module).values()))
-    return Planned(serialize(module), decided, weights, [matmul.shape for matmul in graph.matmuls])
+    weights = list(reversed(weight_names(graph.module).values()))
+    return Planned(
+        serialize(graph.module),
+        signature.limited(decided.limits),
+        decided,
+        weights,
+        [matmul.shape for matmul in graph.matmuls],
+    )
 
 
-def generate_code(planned: Planned, compiler: Compiler) -> tuple[bytes, Dispatches]:
-    """The binary, and the kernels in it as the compiler reports them."""
+def generate_code(planned: Planned, compiler: Compiler, lists_all: bool = True) -> tuple[bytes, Dispatches]:
+    """The binary, and the kernels in it. Listing IREE's own too takes a second run of the compiler."""
     source, phase, decided = planned.ir, "input", planned.plan
+    if not (lists_all or isinstance(decided, GpuPlan)):
+        return compiler.finish(source, phase), Dispatches(decided.rows.values())
     if isinstance(decided, GpuPlan):
         module = parse(compiler.advance(source, phase, "dispatch-creation"))
         attached = attach(module, decided)
@@ -70,14 +81,13 @@ def generate_code(planned: Planned, compiler: Compiler) -> tuple[bytes, Dispatch
     return compiler.finish(source, "executable-configurations"), read_dispatches(module, rows)
 
 
-def build_without_weights(planned: Planned, program: Program, compiler: Compiler) -> Executable:
+def build_without_weights(planned: Planned, program: Program, compiler: Compiler, lists_all: bool = True) -> Executable:
     """The weights are laid out, but have no memory yet."""
-    binary, dispatches = generate_code(planned, compiler)
+    binary, dispatches = generate_code(planned, compiler, lists_all)
     packings = {name: packing for name, packing in planned.plan.packings.items() if name in planned.weights}
     names = [*planned.weights, *(name for name, _ in program.signature.state)]
     layout = Weights(np.empty(0, np.uint8), dict.fromkeys(names, (0, 0)), packings)
-    signature = program.signature.limited(planned.plan.limits)
-    return Executable(binary, program.entry_point, layout, signature, compiler.target, dispatches)
+    return Executable(binary, program.entry_point, layout, planned.signature, compiler.target, dispatches)
 
 
 def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:

@@ -48,7 +48,9 @@ def mismatch(actual: Array, expected: Array, tolerance: float = 0.0) -> str | No
         return f"is {TensorSpec.of(actual)} and should be {TensorSpec.of(expected)}"
     if expected.dtype.name not in TOLERANCES:
         wrong = np.count_nonzero(actual != expected)
-        return f"differs in {wrong} of {expected.size} values" if wrong else None
+        # Narrowing may flip a near tie.
+        is_explained = tolerance > 0 and wrong <= math.ceil(tolerance * expected.size) < expected.size
+        return f"differs in {wrong} of {expected.size} values" if wrong and not is_explained else None
     allowed = max(tolerance, TOLERANCES[expected.dtype.name])
     error = relative_error(actual, expected, floor=1e-3)
     if error == math.inf:

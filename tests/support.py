@@ -79,7 +79,7 @@ def as_torch(inputs):
     return {name: torch.as_tensor(array) for name, array in inputs.items()}
 
 
-def only_runtime(code, *allowed):
+def only_runtime(code):
     """`code`, on a machine that has only NumPy and IREE's runtime."""
-    absent = {"torch", "tensorflow", "iree.compiler", "rich", "pydantic", "platformdirs", "ml_dtypes"} - set(allowed)
+    absent = {"torch", "tensorflow", "iree.compiler", "rich", "pydantic", "platformdirs"}
     return f"import sys; sys.modules.update(dict.fromkeys({sorted(absent)})); {code}"

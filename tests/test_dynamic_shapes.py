@@ -49,7 +49,7 @@ def test_every_form_at_random_sizes(arch, write_config):
             x.transpose(1, 2) @ x,
             (x[:, :, 0:1] * y[:, :, 1].unsqueeze(1)).log_softmax(-1),
             y.mean(1) + x[:, -1] + y.amax(1),
-            F.scaled_dot_product_attention(x, y, y, is_causal=True),
+            F.scaled_dot_product_attention(x, y * 2, y, is_causal=True),
         )
 
     model, axes = Function(function, normal(20, 33)), ({0: "b", 1: "m"}, {0: "b", 1: "n"})

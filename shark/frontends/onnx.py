@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -53,6 +53,7 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
         proto = _simplified(_with_shapes(proto, order, call.example, call.dimensions))
         checks = _guard_indices(proto.graph)
         weights = _make_inputs_of_weights(proto.graph)
+        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
         module = ir.Module.create(ir.Location.unknown(ir.Context()))
         onnx_importer.NodeImporter.define_function(
             onnx_importer.ModelInfo(proto).main_graph, module.operation
@@ -99,40 +100,40 @@ def _simplified(proto: Any) -> Any:
 
 def _guard_indices(graph: Any) -> list[IndexCheck]:
     """Clamps the indices of lookups, which IREE would follow out of bounds, and returns them for calls to check."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    values = {value.name: value for value in [*graph.input, *graph.value_info, *graph.output]}
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    constants = set(shapes)
+    types = {value.name: value.type for value in [*graph.input, *graph.value_info, *graph.output]}
+    shapes |= {name: [size.dim_value for size in each.tensor_type.shape.dim] for name, each in types.items()}
     checks: list[IndexCheck] = []
-    nodes = []
+    nodes: list[Any] = []
+
+    def add(op: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(onnx.helper.make_node(op, inputs, [f"shark_{len(nodes)}"], **attributes))
+        return f"shark_{len(nodes) - 1}"
+
+    def constant(value: object) -> str:
+        return add("Constant", value=onnx.numpy_helper.from_array(np.array(value, np.int64)))
+
     for node in graph.node:
-        if node.op_type in ("Gather", "GatherElements", "ScatterElements") and node.input[1] not in constants:
-            source, index = node.input[0], values[node.input[1]]
-            shape = (
-                constants[source].dims
-                if source in constants
-                else [d.dim_value for d in values[source].type.tensor_type.shape.dim]
-            )
-            size = shape[next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)]
-            if not size:
-                raise ModelError(f"{node.op_type} {node.name!r} indexes a dynamic axis. Make that dimension static.")
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(index.type.tensor_type.elem_type)
-            low, high, clamped, returned = (
-                f"shark_{role}{len(checks)}" for role in ("low", "high", "clamped", "index")
-            )
-            graph.initializer.extend(
-                onnx.numpy_helper.from_array(np.array(x, dtype), n) for n, x in ((low, -size), (high, size - 1))
-            )
-            nodes += [
-                onnx.helper.make_node("Clip", [index.name, low, high], [clamped]),
-                onnx.helper.make_node("Identity", [index.name], [returned]),
-            ]
-            graph.value_info.append(onnx.helper.make_value_info(clamped, index.type))
-            graph.output.append(onnx.helper.make_value_info(returned, index.type))
-            node.input[1] = clamped
-            checks.append(IndexCheck(TensorSpec((), dtype.name), True, (size,), f"{node.op_type} {node.name}".strip()))
-        nodes.append(node)
-    copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+        if node.op_type in ("Gather", "GatherElements", "ScatterElements"):
+            source, index = node.input[:2]
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+            size = shapes[source][axis] if shapes.get(source) else 0
+            # ONNX Runtime has run a fixed index on a fixed axis. The first and the last always exist.
+            values = next((onnx.numpy_helper.to_array(t) for t in graph.initializer if t.name == index), None)
+            if index not in constants or not (size or np.isin(cast(Array, values), (0, -1)).all()):
+                returned = wide = add("Cast", index, to=onnx.TensorProto.INT64)
+                limit = constant(size) if size else add("Gather", add("Shape", source), constant(axis))
+                if not size:
+                    flat = (add("Reshape", part, constant([-1])) for part in (wide, limit))
+                    returned = add("Concat", *flat, axis=0)
+                node.input[1] = add("Max", add("Min", wide, add("Sub", limit, constant(1))), add("Neg", limit))
+                graph.output.append(onnx.helper.make_tensor_value_info(returned, onnx.TensorProto.INT64, None))
+                name = f"{node.op_type} {node.name}".strip()
+                checks.append(IndexCheck(TensorSpec((), "int64"), True, (size,) if size else (), name))
+        nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
     del graph.node[:]
-    graph.node.extend(copies)
+    graph.node.extend(nodes)
     return checks
 
 

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter, FxImporterHooks
 
 from shark.errors import ModelError
-from shark.frontends import torch_rewrites, torch_shapes, torch_state
+from shark.frontends import torch_indices, torch_rewrites, torch_shapes, torch_state
 from shark.frontends.calls import at, user_line
 from shark.frontends.functions import weight_as
 from shark.iree_utils import operations, source_line
@@ -40,8 +40,9 @@ def import_exported(exported: Any) -> Imported:
         torch_shapes.drop_assertions(graph)
         _refuse_unpredictable(graph)
         changed, written = torch_state.expose_mutations(decomposed)
-        outputs = [torch_rewrites.spec_of(node) for node in graph.output_node().args[0][len(changed) + len(written) :]]
-        checks = torch_rewrites.rewrite(decomposed)
+        outputs = [torch_indices.spec_of(node) for node in graph.output_node().args[0][len(changed) + len(written) :]]
+        torch_rewrites.rewrite(decomposed)
+        checks = torch_indices.guard_indices(decomposed)
         hooks = _WeightHooks()
         importer = FxImporter(context=ir.Context(), hooks=hooks)
         hooks.module = importer.module

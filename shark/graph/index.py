@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from shark.graph import sizes
@@ -102,15 +102,8 @@ class Index(metaclass=Interned):
         return dict(self.terms).get(var, 0)
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
-        if self.variables.isdisjoint(values):
-            return self
-
-        def replaced(atom: Atom) -> Index:
-            if isinstance(atom, Var):
-                return values.get(atom, atom.index)
-            return atom.base.substitute(values).digit(atom.divisor, atom.modulus)
-
-        return weighted_sum(((replaced(atom), weight) for atom, weight in self.terms), self.constant)
+        own = frozenset((var, values[var]) for var in self.variables if var in values)
+        return _substituted(self, own) if own else self
 
     def evaluate(self, values: Mapping[Var, int]) -> int:
         """With dynamic sizes as they are for the example inputs."""
@@ -128,7 +121,9 @@ class Index(metaclass=Interned):
         return self // divisor % modulus if modulus else self // divisor
 
     def __add__(self, other: Index | Size) -> Index:
-        return weighted_sum([(self, 1), (Index.of(other), 1)])
+        if isinstance(other, Index):
+            return weighted_sum([(self, 1), (other, 1)])
+        return Index(self.terms, self.constant + other)
 
     def __sub__(self, other: Index | Size) -> Index:
         return self + other * -1
@@ -187,6 +182,18 @@ class Index(metaclass=Interned):
         return " + ".join([*terms, str(self.constant)] if self.constant or not terms else terms)
 
 
+@lru_cache(maxsize=1 << 13)  # The layers of a model repeat the same few.
+def _substituted(index: Index, pairs: frozenset[tuple[Var, Index]]) -> Index:
+    values = dict(pairs)
+
+    def replaced(atom: Atom) -> Index:
+        if isinstance(atom, Var):
+            return values.get(atom, atom.index)
+        return atom.base.substitute(values).digit(atom.divisor, atom.modulus)
+
+    return weighted_sum(((replaced(atom), weight) for atom, weight in index.terms), index.constant)
+
+
 def weighted_sum(parts: Iterable[tuple[Index, Size]], constant: Size = 0) -> Index:
     weights: dict[Atom, Size] = {}
     for index, factor in parts:
@@ -221,9 +228,13 @@ def strides_of(shape: Iterable[Size]) -> list[Size]:
     return [sizes.product(extents[axis + 1 :]) for axis in range(len(extents))]
 
 
-def unravel(position: Index, shape: Iterable[Size]) -> list[Index]:
-    extents = list(shape)
-    return [position.digit(stride, size) for stride, size in zip(strides_of(extents), extents, strict=True)]
+def unravel(position: Index, shape: Iterable[Size]) -> tuple[Index, ...]:
+    return _unravelled(position, tuple(shape))
+
+
+@lru_cache(maxsize=1 << 10)
+def _unravelled(position: Index, shape: tuple[Size, ...]) -> tuple[Index, ...]:
+    return tuple(position.digit(stride, size) for stride, size in zip(strides_of(shape), shape, strict=True))
 
 
 def ravel(coordinates: Iterable[Index], shape: Iterable[Size]) -> Index:

@@ -13,6 +13,13 @@ from shark.runtime.signature import Signature
 
 Shape = tuple[Size, ...]
 Known = Size | None
+_NO_LIMIT = 1 << 31  # A slice that runs to the end names an enormous one.
+_AFFINE_OPS = {
+    ir.AffineAddExpr: "addi",
+    ir.AffineMulExpr: "muli",
+    ir.AffineFloorDivExpr: "floordivsi",
+    ir.AffineCeilDivExpr: "ceildivsi",
+}
 _CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui", "util.assume.int")
 
 
@@ -35,6 +42,8 @@ class Shapes:
     def __init__(self, inputs: Mapping[tuple[int, int], Size]) -> None:
         """`inputs` has the size for each dynamic (argument, axis) of the entry point."""
         self._inputs = inputs
+        # A slice of a table of positions stops at its end. With these maxima, its size would be known.
+        self.wanted_limits: dict[str, int] = {}
         self._tensors: dict[ir.Value, Sequence[Known]] = {}
         self._scalars: dict[ir.Value, Size] = {}
         self._lists: dict[ir.Value, list[Known]] = {}
@@ -161,6 +170,9 @@ class Shapes:
             return size
         if name == "tensor.dim":
             return self._partly(op.operands[0])[values[1]] if isinstance(values[1], int) else None
+        if name == "affine.apply":
+            affine = op.attributes["map"].value
+            return _affine(affine.results[0], values[: affine.n_dims], values[affine.n_dims :])
         if name in _CASTS:
             return values[number]
         if name == "arith.select" and isinstance(values[0], int):
@@ -169,12 +181,30 @@ class Shapes:
             return None
         if name == "arith.cmpi":
             return _compare(op.attributes["predicate"].value, values[0], values[1])
+        if name == "arith.minsi":
+            self._want_limit(*values)
         return _arithmetic(name.removeprefix("arith."), values[0], values[1])
+
+    def _want_limit(self, *operands: Known) -> None:
+        for size, limit in (operands, operands[::-1]):
+            match sizes.terms_of(size or 0):
+                case (((symbol,), 1),) if isinstance(limit, int) and symbol.dividend is None and symbol.high is None:
+                    if symbol.example <= limit < _NO_LIMIT:
+                        self.wanted_limits[symbol.name] = min(limit, self.wanted_limits.get(symbol.name, limit))
 
 
 def _all(combine: Callable[[list[Size]], Size], parts: Sequence[Known]) -> Known:
     known = [part for part in parts if part is not None]
     return combine(known) if len(known) == len(parts) else None
+
+
+def _affine(expr: ir.AffineExpr, dimensions: Sequence[Known], symbols: Sequence[Known]) -> Known:
+    if isinstance(expr, ir.AffineConstantExpr):
+        return int(expr.value)
+    if isinstance(expr, ir.AffineDimExpr | ir.AffineSymbolExpr):
+        return (dimensions if isinstance(expr, ir.AffineDimExpr) else symbols)[int(expr.position)]
+    left, right = (_affine(side, dimensions, symbols) for side in (expr.lhs, expr.rhs))
+    return None if left is None or right is None else _arithmetic(_AFFINE_OPS.get(type(expr), ""), left, right)
 
 
 def _compare(predicate: int, left: Size, right: Size) -> Known:
@@ -198,6 +228,8 @@ def _arithmetic(name: str, left: Size, right: Size) -> Known:
         return left + right if name == "addi" else left - right if name == "subi" else left * right
     if name in ("andi", "ori") and {left, right} <= {0, 1}:
         return int(bool(left and right if name == "andi" else left or right))
+    if name == "minsi" and isinstance(right, int) and right >= _NO_LIMIT - 1 and not isinstance(left, int):
+        return left
     if "ui" in name and not (at_most(0, left) and at_most(0, right)):
         return None
     if name in ("minsi", "minui", "maxsi", "maxui") and (at_most(left, right) or at_most(right, left)):

@@ -1,5 +1,6 @@
 """Choosing a device, and opening it."""
 
+import ctypes
 import os
 import re
 import threading
@@ -7,11 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import iree.runtime as rt
-from iree.runtime._binding import create_hal_driver
+from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from shark.errors import DeviceError
 from shark.runtime import cpu, gpus
 from shark.targets import ALIASES, TARGETS, WORKER_SCRATCH_BYTES, Target
+
+# Devices stay open on purpose, as do runners that a daemon thread holds. Neither is worth a report at exit.
+disable_leak_checker()
 
 MAX_THREADS = 64  # IREE's limit for one executor
 
@@ -119,14 +123,17 @@ class Device:
 
 _opening = threading.Lock()
 _open_devices: dict[Device, tuple[rt.HalDriver, rt.HalDevice]] = {}
-_inherited: list[object] = []
+
+
+def keep_forever(thing: object) -> None:
+    """For what a forked child inherits. Freeing it, even at exit, would wait for workers that did not come along."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _forget_after_fork() -> None:
-    """The workers did not come along. Closing their devices would wait for them, so those are kept unused."""
     global _opening
     _opening = threading.Lock()
-    _inherited.append(dict(_open_devices))
+    keep_forever(dict(_open_devices))
     _open_devices.clear()
 
 

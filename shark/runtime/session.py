@@ -10,7 +10,7 @@ import iree.runtime as rt
 import numpy as np
 
 from shark.errors import DeviceError, InputError
-from shark.runtime.devices import Device
+from shark.runtime.devices import Device, keep_forever
 from shark.runtime.executable import OVERFLOW_FUNCTION, Executable
 from shark.runtime.tensors import Array, TensorSpec
 from shark.runtime.timing import seconds_of
@@ -21,7 +21,6 @@ _RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)  # IREE's statuses arri
 
 _instance = rt.VmInstance()
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-_inherited: list[object] = []
 
 
 class Session:
@@ -122,8 +121,7 @@ class Session:
 
 def _mark_forked() -> None:
     for session in _sessions:
-        # Freeing what belongs to the parent's workers would wait for them.
-        _inherited.append(dict(vars(session)))
+        keep_forever(dict(vars(session)))
         session._lock, session._is_forked = threading.RLock(), True
 
 

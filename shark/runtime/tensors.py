@@ -9,16 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # noqa: F401 - It registers the type. No other model should need it.
-    return np.dtype(name)
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,7 @@ class TensorSpec:
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return numpy_dtype(self.dtype)
+        return np.dtype(self.dtype)
 
     @cached_property
     def nbytes(self) -> int:
@@ -61,7 +56,7 @@ def to_numpy(tensor: Any) -> Array:
     if framework_of(tensor) != "torch":
         array = np.asarray(tensor)
     elif tensor.dtype == (torch := sys.modules["torch"]).bfloat16:
-        array = tensor.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
+        array = tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
     else:
         array = tensor.numpy(force=True)
     return array
@@ -73,7 +68,7 @@ def from_numpy(array: Array, framework: str) -> Any:
     module = sys.modules[framework]
     if framework == "tensorflow":
         return module.convert_to_tensor(array)
-    if array.dtype.kind == "V":  # bfloat16
+    if array.dtype == ml_dtypes.bfloat16:
         return module.from_numpy(array.view(np.int16)).view(module.bfloat16)
     return module.from_numpy(array)
 

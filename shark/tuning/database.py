@@ -62,7 +62,8 @@ class Database:
         with self._transaction() as connection:
             connection.executemany(
                 "INSERT INTO trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-                "status = excluded.status, seconds = excluded.seconds, ratio = excluded.ratio, "
+                "status = excluded.status, seconds = MIN(excluded.seconds, IFNULL(seconds, 1e9)), "
+                " ratio = excluded.ratio, "
                 "rounds = excluded.rounds, cost_s = cost_s + excluded.cost_s, message = excluded.message",
                 rows,
             )

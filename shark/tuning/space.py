@@ -76,7 +76,7 @@ def _cpu_entries(task: Task, target: CpuTarget, threads: int) -> Iterator[Entry]
             best_register_tiles(problem, target)[:_REGISTER_TILES],
             (1, 2, 4),
             (32, 64, 128, 512),
-            (1, 3, 8, 24),
+            (1, 2, 4, 8),
             (256, 768, 4096),
         ):
             m, k = even_share(problem.m, height, rows), even_share(problem.k, depth, 16)
@@ -89,7 +89,7 @@ def _attention_entries(shapes: Sequence[MatmulShape], target: CpuTarget) -> Iter
         best_register_tiles(Problem(shape.b, shape.m, (shape.n,), shape.k), target)[:_REGISTER_TILES]
         for shape in shapes
     ]
-    for first, second, unroll, height in itertools.product(choices[0], choices[1], (2, 4, 8), (32, 128, 512)):
+    for first, second, unroll, height in itertools.product(choices[0], choices[1], (2, 4, 8), (32, 64, 128)):
         registers = first, second
         if shapes[0] != shapes[1] or registers[0] == registers[1]:
             m = even_share(shapes[0].m, height, math.lcm(*(rows for rows, _ in registers)))

@@ -1,6 +1,6 @@
 """A model's distinct dispatches, each cut out as a small program of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from iree.compiler import ir
 from shark.annotate.assign import Assignment
 from shark.bundle.cases import Data, Seeded
 from shark.frontends.mlir_types import tensor_spec
-from shark.graph.expr import Op, Tensor, find, tensors_read
+from shark.graph.expr import Op, find, tensors_read
 from shark.graph.matmuls import MatmulShape
 from shark.graph.read import Graph, read_graph
 from shark.iree_utils import operations, parse, serialize
@@ -45,7 +45,8 @@ class Task:
 
 def find_tasks(linalg: bytes, target: Target) -> list[Task]:
     places: dict[tuple[MatmulShape, ...], list[int]] = {}
-    groups = _groups(read_graph(parse(linalg)), target)
+    graph = read_graph(parse(linalg))
+    groups, numbers = _groups(graph, target), {value: number for number, value in enumerate(_values(graph.module))}
     for place, group in enumerate(groups):
         joint = group.joint_shape
         places.setdefault((joint,) if joint else tuple(matmul.shape for matmul in group.matmuls), []).append(place)
@@ -59,7 +60,16 @@ def find_tasks(linalg: bytes, target: Target) -> list[Task]:
             op = "attention" if len(shapes) > 1 else shapes[0].op
             widths = tuple(matmul.shape.n for matmul in first.matmuls[: len(first.values)])
             parts = frozenset(matmul.shape for place in own for matmul in groups[place].matmuls)
-            tasks.append(Task(op, shapes, widths, parts, len(own) / len(chosen), *_cut_out(linalg, target, chosen)))
+            tasks.append(
+                Task(
+                    op,
+                    shapes,
+                    widths,
+                    parts,
+                    len(own) / len(chosen),
+                    *_cut_out(linalg, [groups[place] for place in chosen], numbers),
+                )
+            )
     return tasks
 
 
@@ -75,16 +85,25 @@ def _epilogue(group: Group) -> tuple[str, ...]:
     return tuple(node.name for node in find(Op, *group.values.values()))
 
 
-def _cut_out(linalg: bytes, target: Target, chosen: Sequence[int]) -> tuple[Program, dict[str, Data], list[Data]]:
-    """Moves the chosen groups' ops into a function of their own, in a fresh copy of the module."""
-    module = parse(linalg)
-    graph = read_graph(module)
-    groups = [group for place, group in enumerate(_groups(graph, target)) if place in chosen]
+def _values(module: ir.Module) -> list[ir.Value]:
+    """Every value of every function, in an order that is the same in each copy of the module."""
+    blocks = [block for f in operations(module, "util.func", "func.func") for block in f.regions[0].blocks]
+    return [
+        v for block in blocks for values in (block.arguments, *(op.results for op in block.operations)) for v in values
+    ]
+
+
+def _cut_out(
+    linalg: bytes, groups: Sequence[Group], numbers: Mapping[ir.Value, int]
+) -> tuple[Program, dict[str, Data], list[Data]]:
+    """Moves the groups' ops into a function of their own, in a fresh copy of the module."""
     outputs = [tensor.value for group in groups for tensor in group.values or [group.matmuls[0].result]]
-    sources: list[Tensor] = [tensor for group in groups for tensor in tensors_read(*group.values.values())]
-    leaves = [tensor.value for tensor in sources if not tensor.weight]
+    leaves = [t.value for group in groups for t in tensors_read(*group.values.values()) if not t.weight]
     leaves += [operand for group in groups if not group.values for operand in group.matmuls[0].op.operands[:2]]
     leaves = [leaf for leaf in dict.fromkeys(leaves) if leaf not in outputs]
+    module = parse(linalg)
+    copies = _values(module)
+    outputs, leaves = ([copies[numbers[value]] for value in values] for values in (outputs, leaves))
     old_functions = list(operations(module, "util.func", "func.func"))
     with module.context, ir.Location.unknown():
         function_type = ir.FunctionType.get([leaf.type for leaf in leaves], [output.type for output in outputs])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-import statistics
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +17,6 @@ from shark.graph.matmuls import MatmulShape
 from shark.iree_utils import Compiler
 from shark.runtime import cpu
 from shark.runtime.executable import Executable
-from shark.runtime.timing import Speedup
 from shark.tuning.database import Trial
 from shark.tuning.space import UNTUNED, Candidate, candidate_of, entries_of
 from shark.tuning.tasks import Task, find_tasks
@@ -25,6 +24,7 @@ from shark.verify import NARROWED
 
 _MAX_COLD_BYTES = 64 << 20  # more than the caches that one thread can fill
 _COMPILE_TIMEOUT_S = 20.0
+_KEPT_BUILDS = 200
 
 
 class Workshop:
@@ -37,7 +37,7 @@ class Workshop:
         if self.program.signature.dimensions:  # Dispatches are tuned at the example's sizes.
             static = pipeline.lower(read_model(model, inputs, compiler), compiler)
         self.tasks = find_tasks(static, self.target)
-        self._untuned_tasks: dict[str, Executable] = {}
+        self._built: OrderedDict[tuple[str, Candidate], Executable] = OrderedDict()  # for timing again
         self._plans: dict[str, pipeline.Planned] = {}
 
     @property
@@ -86,25 +86,27 @@ class Workshop:
         quick = dataclasses.replace(self._compiler, timeout_s=_COMPILE_TIMEOUT_S, caches=False, reproduces=False)
 
         def build(candidate: Candidate) -> Case | Outcome:
+            if executable := self._built.get((str(task), candidate)):
+                return _case(candidate, executable)
             try:
-                if candidate == UNTUNED and str(task) in self._untuned_tasks:
-                    return _case(candidate, self._untuned_tasks[str(task)])
                 entries = {shape: [entry] for shape, entry in zip(task.shapes, entries_of(candidate), strict=False)}
                 planned = pipeline.plan(
                     task.program.ir, task.program, Config.keyed(entries, self.target), self.target, self._threads
                 )
-                executable = pipeline.build_without_weights(planned, task.program, quick)
+                return _case(candidate, pipeline.build_without_weights(planned, task.program, quick, lists_all=False))
             except SharkError as error:
                 return Outcome(candidate, "failed", message=str(error)[:300])
-            if candidate == UNTUNED:
-                self._untuned_tasks[str(task)] = executable
-            return _case(candidate, executable)
 
-        pool = ThreadPoolExecutor(cpu.usable_cpus())
+        pool = ThreadPoolExecutor(cpu.usable_cpus() + 1)  # One more, because planning holds the GIL.
         try:
             built = list(pool.map(build, [UNTUNED, *candidates]))
         finally:
             pool.shutdown(cancel_futures=True)
+        for case in (each for each in built if isinstance(each, Case)):
+            self._built[str(task), case.name] = case.executable
+            self._built.move_to_end((str(task), case.name))
+        while len(self._built) > _KEPT_BUILDS:
+            self._built.popitem(last=False)
         weights = sum(array.nbytes for array in self.program.weights.values())
         contest = Contest(
             name=str(task),
@@ -120,7 +122,7 @@ class Workshop:
         return contest, [outcome for outcome in built if isinstance(outcome, Outcome)]
 
     def whole_model(self, config: Config | None) -> Executable:
-        return pipeline.build_without_weights(self._planned(config), self.program, self._compiler)
+        return pipeline.build_without_weights(self._planned(config), self.program, self._compiler, lists_all=False)
 
     def _planned(self, config: Config | None) -> pipeline.Planned:
         key = config.to_json() if config else ""
@@ -149,13 +151,14 @@ def _case(name: str, executable: Executable) -> Case:
 
 
 def records(outcomes: Sequence[Outcome], cost_s: float) -> list[Trial]:
-    untuned = next((outcome.seconds for outcome in outcomes if outcome.name == UNTUNED), [])
+    # Interference only ever adds time, and to a dispatch alone it can add much. The lower quartile escapes it.
+    seconds = {outcome.name: float(np.percentile(outcome.seconds, 25)) for outcome in outcomes if outcome.seconds}
     return [
         Trial(
             candidate=outcome.name,
             status=outcome.status,
-            seconds=statistics.median(outcome.seconds) if outcome.seconds else None,
-            ratio=1 / Speedup.of(outcome.seconds, untuned).median if outcome.seconds else None,
+            seconds=seconds.get(outcome.name),
+            ratio=seconds[outcome.name] / seconds[UNTUNED] if outcome.seconds else None,
             rounds=len(outcome.seconds),
             cost_s=cost_s / len(outcomes),
             message=outcome.message,

@@ -28,10 +28,10 @@ from shark.tuning.tasks import Task
 from shark.tuning.trials import Workshop, records
 
 _BATCH = 6
-_ROUNDS = 5
+_ROUNDS = 9
 _FINALISTS = 3
 _SEARCH_SHARE = 0.4  # of the budget, which is all that the database's trials must cover for a run to be warm
-_WHOLE_MODEL_SHARE = 0.17
+_WHOLE_MODEL_SHARE = 0.2
 _NEGLIGIBLE_SHARE = 0.005  # of the model's time
 
 
@@ -122,7 +122,8 @@ class _Tuner:
 
     def run(self, deadline: float, budget_s: float) -> TuningResult:
         for task in self._workshop.tasks:
-            if not Standing.of(task, self._database).trials:
+            # One trial of each task gives its share. A model with very many is left partly untuned.
+            if not Standing.of(task, self._database).trials and time.perf_counter() < deadline - budget_s / 2:
                 self._try([(task, [])], _ROUNDS, budget_s / 30)
         # What the database lacks of this budget is all that there is to do.
         wanted_s = budget_s * _SEARCH_SHARE * self._backend.lanes
@@ -175,8 +176,8 @@ class _Tuner:
                 standing for standing, _ in shares if not self._search_of(standing.task).is_exhausted(standing.ratios)
             ]
 
-        # Each task's finalists will need about as long as one more batch.
-        while (behind := open_tasks()) and time.perf_counter() + self._batch_s * (1 + 0.7 * len(behind)) < deadline:
+        # Each task's finalists need no compiling, so they take a part of a batch's time.
+        while (behind := open_tasks()) and time.perf_counter() + self._batch_s * (1 + 0.4 * len(behind)) < deadline:
             batches = [
                 (s.task, self._search_of(s.task).propose(s.ratios, _BATCH)) for s in behind[: self._backend.lanes]
             ]
@@ -186,7 +187,7 @@ class _Tuner:
         for place, standing in enumerate(leading):
             finalists = [trial.candidate for trial in standing.leaders(self._tensor_cores)[:_FINALISTS]]
             if (left := deadline - time.perf_counter()) > 0:
-                self._try([(standing.task, finalists)], 4 * FINAL_ROUNDS, left / (len(leading) - place) - 0.5)
+                self._try([(standing.task, finalists)], 4 * FINAL_ROUNDS, left / (len(leading) - place) - 0.1)
 
     def _try(self, batches: Sequence[tuple[Task, Sequence[Candidate]]], rounds: int, limit_s: float) -> float:
         """Compiles everything first, so that nothing else runs while it is timed. Returns the time taken."""

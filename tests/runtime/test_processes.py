@@ -42,7 +42,7 @@ def path(model, tmp_path_factory):
 
 def run(path, code):
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (done.returncode, done.stderr) == (0, "")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_close, bert_inputs, cpu_entry, normal, tiny_bert
+from support import Function, assert_close, bert_inputs, cpu_entry, normal, tiny_bert
 
 import shark
 from shark.bundle import __main__ as running
@@ -43,7 +43,7 @@ def test_the_database_serves_later_runs_other_models_and_upgrades(scripted_times
     scripted_times.measured.clear()
     assert tune().config == first.config and not scripted_times.measured
     deeper = torch.nn.Sequential(
-        *(torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.AvgPool1d(33, 1)) for _ in range(2))
+        *(torch.nn.Sequential(torch.nn.Linear(64, 96), Function(lambda x: x[:, 32:] * 2)) for _ in range(2))
     )
     assert tune(model=deeper).config == first.config and scripted_times.measured == ["untuned", "tuned"]
     scripted_times.measured.clear()

@@ -15,7 +15,16 @@ from shark.kernels.cpu.attention import DEFAULT_MAX_KEYS, MAX_KEYS, attention_ke
 from shark.kernels.cpu.matmul import matmul_kernel
 from shark.kernels.cpu.packing import Operand, Panels, pack_kernel
 from shark.kernels.cpu.rows import row_kernel
-from shark.kernels.cpu.tiles import Problem, Tiles, best_register_tiles, entry_for, fitted_tiles, untuned_tiles
+from shark.kernels.cpu.tiles import (
+    Problem,
+    Tiles,
+    best_register_tiles,
+    entry_for,
+    even_share,
+    finish_time,
+    fitted_tiles,
+    untuned_tiles,
+)
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 from shark.kernels.fusion import fuse, split_k
 from shark.kernels.kernel import Kernel
@@ -187,10 +196,16 @@ class Planner:
         self._add_kernel(attention_kernel(form, keys, values, first, second, self._target), row)
 
     def _attention_share(self, mix: Contraction, rows: int) -> tuple[int, int]:
-        if not (isinstance(mix.m.size, int) and isinstance(mix.batch.size, int)):
-            return 1, ceil_div(64, rows) * rows
-        blocks = ceil_div(16 * self._threads, mix.batch.size)
-        return 1, min(mix.m.size, ceil_div(ceil_div(mix.m.size, blocks), rows) * rows)
+        batch, m = mix.batch.size, mix.m.size
+        if not (isinstance(batch, int) and isinstance(m, int)):
+            return 1, ceil_div(24, rows) * rows
+
+        def cost(height: int) -> float:
+            return finish_time(
+                batch * ceil_div(m, height), (height + 1) * typical(mix.dot.over.size * mix.n.size), self._threads
+            )
+
+        return 1, min(sorted({even_share(m, ceil_div(m, blocks), rows) for blocks in range(1, 33)}), key=cost)
 
     def _tiles(self, choice: Choice | None, problem: Problem, transposed: bool = False) -> tuple[Tiles, list[str]]:
         if choice is None:

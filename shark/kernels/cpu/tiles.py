@@ -1,6 +1,7 @@
 """How a contraction is cut up on a CPU: the untuned choice, and fitting a config's choice to the registers."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ _FMA_LATENCY = 4.5  # in practice, in cycles that each start two FMAs and two lo
 _LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
 _MAX_DEPTH = 1536
 _DYNAMIC_ROWS = 192  # a multiple of most register tiles
-_MIN_WORK_GROUP_FMAS = 1 << 19  # about 10 microseconds
-_WORK_GROUPS_PER_THREAD = 16
+_WORK_GROUP_FMAS = 4096  # what starting a work group costs
+_RUN_LENGTH = 8  # IREE's threads claim this many work groups at a time, once there are enough for all to do so
 
 
 @dataclass(frozen=True)
@@ -84,19 +85,38 @@ def best_register_tiles(problem: Problem, target: CpuTarget, columns: int | None
     return sorted(fitting, key=lambda tile: _cycles_per_step(problem, tile[0], tile[1], target))
 
 
+def finish_time(work_groups: int, fmas_each: int, threads: int) -> float:
+    """An estimate, in FMAs, of when the last thread finishes."""
+    threads = max(threads, 2)  # A saved model may run on more threads than it was built for.
+    run = _RUN_LENGTH if work_groups >= _RUN_LENGTH * threads else 1
+    rounds, rest = divmod(work_groups, run * threads)
+    # Threads never keep quite in step, so long runs also lose a part of one.
+    return (rounds * run + min(rest, run) + run / 8) * (fmas_each + _WORK_GROUP_FMAS)
+
+
 def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: tuple[int, int] | None = None) -> Tiles:
     rows, columns = registers or best_register_tiles(problem, target)[0]
     rows = min(rows, problem.m)
     k = even_share(problem.k, _MAX_DEPTH, 16)
     m = even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
     panels = problem.panels(columns)
-    work = problem.batch * problem.m * panels * columns * problem.k
-    wanted = max(1, min(threads * _WORK_GROUPS_PER_THREAD, work // _MIN_WORK_GROUP_FMAS))
-    across = ceil_div(wanted, problem.batch * (1 if "m" in problem.dynamic else ceil_div(problem.m, m)))
-    if across > panels and "m" not in problem.dynamic:
-        m = even_share(problem.m, max(rows, m * panels // across), rows)
-    n = max(1, panels // across) * columns
-    batch = max(1, problem.batch // wanted)
+    heights = (
+        [m] if "m" in problem.dynamic else {even_share(problem.m, max(rows, m // cut), rows) for cut in (1, 2, 4, 8)}
+    )
+    batches = [1] if "b" in problem.dynamic else {even_share(problem.batch, size, 1) for size in (1, 4, 16, 64, 256)}
+
+    def cost(choice: tuple[int, int, int]) -> float:
+        batch, height, share = choice
+        across = ceil_div(problem.batch, batch) * ceil_div(panels, share)
+        # Each block reads the right operand again, which costs about as much as one more row.
+        fmas = batch * (height + 1) * share * columns * problem.k
+        if "m" in problem.dynamic:  # Any number of blocks must be shared out well.
+            return sum(finish_time(across * blocks, fmas, threads) / blocks for blocks in (1, 2, 3))
+        return finish_time(across * ceil_div(problem.m, height), fmas, threads)
+
+    shares = {even_share(panels, share, 1) for share in range(1, 17)}
+    batch, m, share = min(itertools.product(sorted(batches), sorted(heights), sorted(shares)), key=cost)
+    n = share * columns
     return _within_scratch(Tiles(batch, m, n, k, rows, columns, 2), problem)
 
 

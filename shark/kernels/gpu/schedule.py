@@ -104,7 +104,9 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
             "work_group_tile_sizes",
             f"needs {stage_bytes} bytes of shared memory, and {target.arch} has {target.shared_memory}. Shrink it.",
         )
-    stages_operands = _can_stage(tile, threads, uses_matrices, operand_type, target)
+    # On Vulkan a plain entry reads its operands where they are, which is faster on some devices.
+    is_direct = target.device == "vulkan" and entry.pipeline == "GPU" and not entry.pipeline_depth
+    stages_operands = not is_direct and _can_stage(tile, threads, uses_matrices, operand_type, target)
     depth, store_stage = None, None
     if target.device == "vulkan" and stages_operands:
         steps = shape.k // entry.split_k // tile[2]
