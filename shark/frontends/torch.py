@@ -15,7 +15,7 @@ from shark.frontends import torch_shapes, torch_state
 from shark.frontends.calls import FlatCall, framework_errors, parameter_names
 from shark.frontends.dimensions import resized
 from shark.frontends.torch_import import import_exported
-from shark.iree_utils import Compiler, serialize
+from shark.iree_utils import Compiler
 from shark.program import Program
 from shark.runtime.signature import by_name
 from shark.runtime.tensors import Array, TensorSpec, from_numpy, to_numpy
@@ -38,7 +38,7 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
                 flat, _tensors(resized(call.example, call.dimensions, ones)), dynamic_shapes=axes
             )
         with framework_errors("Cannot import the model", "Express that part with other PyTorch ops."):
-            imported = import_exported(exported)
+            imported = import_exported(exported, compiler)
             dimensions = torch_shapes.learnt_dimensions(exported, call.dimensions)
 
     def run(arrays: list[Array], calls: int = 1) -> list[list[Array]]:
@@ -65,7 +65,7 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
         state=tuple((name, TensorSpec.of(imported.weights[name])) for name in imported.state),
         written=tuple(imported.written),
     )
-    return Program(serialize(imported.module), imported.weights, signature, call.example, lambda arrays: run(arrays)[0])
+    return Program(imported.ir, imported.weights, signature, call.example, lambda arrays: run(arrays)[0])
 
 
 def _load(path: Path, inputs: object) -> tuple[Any, Callable[..., Any], object]:

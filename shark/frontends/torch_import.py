@@ -1,5 +1,6 @@
 """An exported program in the torch dialect, through torch-mlir's importer as IREE bundles it."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,11 @@ import torch
 from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter, FxImporterHooks
 
-from shark.errors import ModelError
+from shark.errors import CompileError, ModelError
 from shark.frontends import torch_indices, torch_rewrites, torch_shapes, torch_state
 from shark.frontends.calls import at, user_line
 from shark.frontends.functions import weight_as
-from shark.iree_utils import operations, source_line
+from shark.iree_utils import Compiler, operations, serialize, source_line
 from shark.runtime.signature import IndexCheck
 from shark.runtime.tensors import Array, TensorSpec, to_numpy
 
@@ -22,7 +23,7 @@ _MIN_WEIGHT_SIZE = 17
 
 @dataclass(frozen=True)
 class Imported:
-    module: ir.Module
+    ir: bytes
     weights: dict[str, Array]
     state: dict[str, Any]  # the model's own tensors, by the names of their weights
     written: list[int]
@@ -30,8 +31,8 @@ class Imported:
     checks: list[IndexCheck]
 
 
-def import_exported(exported: Any) -> Imported:
-    """Decomposes the ops that torch-mlir does not know, until none is left."""
+def import_exported(exported: Any, compiler: Compiler) -> Imported:
+    """Decomposes the ops that torch-mlir does not know or cannot lower, until none is left."""
     table = torch_rewrites.decompositions()
     while True:
         decomposed = exported.run_decompositions(table)
@@ -49,9 +50,13 @@ def import_exported(exported: Any) -> Imported:
         importer.import_program(decomposed)
         unknown = {op.attributes["name"].value: op for op in operations(importer.module, "torch.operator")}
         if not unknown:
+            source = serialize(importer.module)
+            if rules := _rules_for_unlowered(source, compiler, table):
+                table |= rules
+                continue
             state = {f"state{number}": tensor for number, tensor in enumerate(changed.values())}
             weights = hooks.weights | {name: to_numpy(tensor) for name, tensor in state.items()}
-            return Imported(importer.module, weights, state, written, outputs, checks)
+            return Imported(source, weights, state, written, outputs, checks)
         for name, op in unknown.items():
             target, rule = torch_rewrites.decomposition_of(name)
             if rule is None or target in table:
@@ -60,6 +65,16 @@ def import_exported(exported: Any) -> Imported:
                     "Express it with other PyTorch ops."
                 )
             table[target] = rule
+
+
+def _rules_for_unlowered(source: bytes, compiler: Compiler, table: dict[Any, Any]) -> dict[Any, Any]:
+    """Lowers on trial. The compile cache keeps a success, and a failure without a cure is met again later."""
+    try:
+        dataclasses.replace(compiler, reproduces=False).advance(source, None, "input")
+    except CompileError as error:
+        found = (torch_rewrites.decomposition_of(name) for name in re.findall(r"'(torch\.aten\.[\w.]+)'", str(error)))
+        return {target: rule for target, rule in found if rule and target not in table}
+    return {}
 
 
 def _keep_user_lines(graph: Any) -> None:
