@@ -43,7 +43,7 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
 
     def run(arrays: list[Array], calls: int = 1) -> list[list[Array]]:
         failing = framework_errors("The model fails in PyTorch", "Check the example inputs.")
-        with torch.no_grad(), failing, torch_state.unchanged(model, list(imported.state.values())):
+        with torch.no_grad(), failing, _as_traced(), torch_state.unchanged(model, list(imported.state.values())):
             return [[to_numpy(output).copy() for output in call(*_tensors(arrays))] for _ in range(calls)]
 
     # Some layers only cache a result in an attribute. Others keep state there, which a trace cannot see.
@@ -111,6 +111,17 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 def _tensors(arrays: list[Array]) -> tuple[Any, ...]:
     return tuple(from_numpy(array.copy(), "torch") for array in arrays)
+
+
+@contextmanager
+def _as_traced() -> Iterator[None]:
+    """Without gradients, nn.TransformerEncoder has a shortcut that zeroes padded places. No trace takes it."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a PyTorch model changes when it runs: its buffers, its inputs, and its plain attributes."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,52 +33,52 @@ def expose_mutations(exported: Any) -> tuple[dict[str, Any], list[int]]:
     return state, written
 
 
-def attributes(model: Any) -> dict[tuple[Any, str], Any]:
-    """The plain attributes of every submodule, with lists and dicts copied."""
+Attributes = dict[tuple[Any, str], Any]
+
+
+def _is_container(value: object) -> bool:
+    return type(value) in (list, dict, OrderedDict)
+
+
+def attributes(model: Any) -> Attributes:
+    """Every submodule's attributes, with lists and dicts copied. Those include its buffers and its hooks."""
     return {
-        (module, name): copy.copy(value) if type(value) in (list, dict) else value
+        (module, name): copy.copy(value) if _is_container(value) else value
         for module in model.modules()
         for name, value in vars(module).items()
-        if not isinstance(value, dict) or not name.startswith("_")
     }
 
 
-def changed_attributes(model: Any, before: dict[tuple[Any, str], Any]) -> list[str]:
-    def is_same(old: Any, new: Any) -> bool:
-        if type(old) in (list, dict) and type(old) is type(new):
-            items = (old.values(), new.values()) if type(old) is dict else (old, new)
-            return len(old) == len(new) and all(a is b for a, b in zip(*items, strict=True))
-        return old is new
+def changed_attributes(model: Any, before: Attributes) -> list[str]:
+    def parts(value: Any) -> list[int]:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        return [id(item) for item in items]
 
-    after = attributes(model)
-    return [key[1] for key in after if key not in before or not is_same(before[key], after[key])]
-
-
-def restore_attributes(model: Any, before: dict[tuple[Any, str], Any]) -> None:
-    for module, name in attributes(model).keys() - before.keys():
-        del vars(module)[name]
-    for (module, name), value in before.items():
-        current = vars(module).get(name)
-        if type(value) is list and type(current) is list:
-            current[:] = value
-        elif type(value) is dict and type(current) is dict:
-            current.clear()
-            current.update(value)
-        else:
-            vars(module)[name] = value
+    return [
+        key[1] for key, value in attributes(model).items() if key not in before or parts(before[key]) != parts(value)
+    ]
 
 
 @contextmanager
 def unchanged(model: Any, state: list[Any]) -> Iterator[None]:
-    """Undoes what running the model in the block does to it."""
+    """Undoes what running the model in the block does to it.
+
+    All of it must go: some models install a hook and set a flag that says so, and half of that breaks them.
+    """
     before, values = attributes(model), [tensor.detach().clone() for tensor in state]
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
+    originals = {key: vars(key[0])[key[1]] for key in before}
     try:
         yield
     finally:
-        restore_attributes(model, before)
-        for module, own in buffers:
-            module._buffers.update(own)
+        for module, name in attributes(model).keys() - before.keys():
+            del vars(module)[name]
+        for (module, name), original in originals.items():
+            vars(module)[name] = original
+            if type(original) is list:
+                original[:] = before[module, name]
+            elif _is_container(original):
+                original.clear()
+                original.update(before[module, name])
         with torch.no_grad():
             for tensor, value in zip(state, values, strict=True):
                 tensor.copy_(value)

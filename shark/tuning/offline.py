@@ -21,7 +21,7 @@ def write_candidates(workshop: Workshop, threads: int, count: int, tensor_cores:
     """`count` candidates for each dispatch, spread over its space."""
     contests = []
     for task in workshop.tasks:
-        search = Search(candidates(task, workshop.target, threads, tensor_cores), [], workshop.settings_in(None, task))
+        search = Search(candidates(task, workshop.target, threads, tensor_cores), [], workshop.starting_points(task))
         contest, _ = workshop.contest(task, search.propose({}, count), FINAL_ROUNDS, limit_s=60)
         if contest.cases:
             contests.append(dataclasses.replace(contest, about=contest.about | _origin(workshop)))

@@ -57,6 +57,15 @@ def candidates(task: Task, target: Target, threads: int, tensor_cores: bool) -> 
     return list(dict.fromkeys(map(candidate_of, found)))
 
 
+def usual_gpu_candidates() -> list[Candidate]:
+    """IREE's own choice has no entry to start from. These have small, middling and large shares for each thread."""
+    shapes = (([32, 32, 16], [8, 16, 1]), ([64, 64, 8], [8, 8, 1]), ([32, 64, 4], [8, 2, 1]))
+    return [
+        candidate_of([Entry(pipeline="GPU", work_group_tile_sizes=tile, work_group_sizes=threads)])
+        for tile, threads in shapes
+    ]
+
+
 def starting_entries(shape: MatmulShape, target: GpuTarget) -> list[Entry]:
     """One legal entry of an ordinary size, if the shape has any."""
 
@@ -104,7 +113,7 @@ def _gpu_entries(shape: MatmulShape, target: GpuTarget, tensor_cores: bool) -> I
         return [size for size in sizes if extent % size == 0][-4:] or [1]
 
     # Each layout is a pipeline, the rows and columns that a thread or a warp takes, and the threads in that unit.
-    layouts = [("GPU", rows, columns, 1) for rows in (1, 2, 4, 8) for columns in (1, 4, 8)]
+    layouts = [("GPU", rows, columns, 1) for rows in (1, 2, 4, 8, 16) for columns in (1, 4, 8)]
     if (tensor_cores or shape.dtype != "f32") and target.matrix_types:
         layouts += [
             ("GPU_TENSORCORE", rows, columns, target.subgroup_size) for rows in (16, 32, 64) for columns in (16, 32, 64)

@@ -18,7 +18,7 @@ from shark.iree_utils import Compiler
 from shark.runtime import cpu
 from shark.runtime.executable import Executable
 from shark.tuning.database import Trial
-from shark.tuning.space import UNTUNED, Candidate, candidate_of, entries_of
+from shark.tuning.space import UNTUNED, Candidate, candidate_of, entries_of, usual_gpu_candidates
 from shark.tuning.tasks import Task, find_tasks
 from shark.verify import NARROWED
 
@@ -55,6 +55,9 @@ class Workshop:
             if all(s in entries for s in task.shapes)
             else []
         )
+
+    def starting_points(self, task: Task) -> list[Candidate]:
+        return self.settings_in(None, task) if self.target.device == "cpu" else usual_gpu_candidates()
 
     def config(self, winners: Mapping[str, Candidate]) -> Config:
         """`winners` is by the name of the task."""
@@ -107,7 +110,8 @@ class Workshop:
             self._built.move_to_end((str(task), case.name))
         while len(self._built) > _KEPT_BUILDS:
             self._built.popitem(last=False)
-        weights = sum(array.nbytes for array in self.program.weights.values())
+        own = sum(each.spec.nbytes for each in task.weights.values() if isinstance(each, Seeded))
+        others = max(0, sum(array.nbytes for array in self.program.weights.values()) - own)
         contest = Contest(
             name=str(task),
             cases=[case for case in built if isinstance(case, Case) and isinstance(built[0], Case)],
@@ -116,7 +120,7 @@ class Workshop:
             rounds=rounds,
             limit_s=limit_s,
             timeout_s=20.0,
-            cold_bytes=min(weights, _MAX_COLD_BYTES) if task.weights and self.target.device == "cpu" else 0,
+            cold_bytes=min(others, _MAX_COLD_BYTES) if task.weights and self.target.device == "cpu" else 0,
             about={"op": task.op, "shape": task.shape},
         )
         return contest, [outcome for outcome in built if isinstance(outcome, Outcome)]
@@ -138,7 +142,9 @@ class Workshop:
         }
         cases = [_case("untuned", untuned), _case("tuned", tuned)]
         about = {"model": self.model_key, "config": config.to_json()}
-        return Contest("whole model", cases, weights, [*self.program.example], rounds=400, limit_s=limit_s, about=about)
+        return Contest(
+            "whole model", cases, weights, [*self.program.example], rounds=4000, limit_s=limit_s, about=about
+        )
 
 
 def _at_example(shape: MatmulShape) -> MatmulShape:

@@ -29,7 +29,7 @@ from shark.tuning.trials import Workshop, records
 
 _BATCH = 6
 _ROUNDS = 9
-_FINALISTS = 3
+_FINALISTS = 5
 _SEARCH_SHARE = 0.4  # of the budget, which is all that the database's trials must cover for a run to be warm
 _WHOLE_MODEL_SHARE = 0.2
 _NEGLIGIBLE_SHARE = 0.005  # of the model's time
@@ -100,7 +100,7 @@ def start_search(
 ) -> Search:
     space = candidates(task, workshop.target, threads, tensor_cores)
     known = [*first, *database.earlier_winners(task.op, task.shape)]
-    similar = [*workshop.settings_in(None, task), *database.nearest_winners(task.op, task.shape)]
+    similar = [*workshop.starting_points(task), *database.nearest_winners(task.op, task.shape)]
     return Search(space, known, similar)
 
 
@@ -177,7 +177,7 @@ class _Tuner:
             ]
 
         # Each task's finalists need no compiling, so they take a part of a batch's time.
-        while (behind := open_tasks()) and time.perf_counter() + self._batch_s * (1 + 0.4 * len(behind)) < deadline:
+        while (behind := open_tasks()) and time.perf_counter() + self._batch_s * (1.5 + 0.3 * len(behind)) < deadline:
             batches = [
                 (s.task, self._search_of(s.task).propose(s.ratios, _BATCH)) for s in behind[: self._backend.lanes]
             ]
@@ -187,7 +187,7 @@ class _Tuner:
         for place, standing in enumerate(leading):
             finalists = [trial.candidate for trial in standing.leaders(self._tensor_cores)[:_FINALISTS]]
             if (left := deadline - time.perf_counter()) > 0:
-                self._try([(standing.task, finalists)], 4 * FINAL_ROUNDS, left / (len(leading) - place) - 0.1)
+                self._try([(standing.task, finalists)], 20 * FINAL_ROUNDS, left / (len(leading) - place) - 0.1)
 
     def _try(self, batches: Sequence[tuple[Task, Sequence[Candidate]]], rounds: int, limit_s: float) -> float:
         """Compiles everything first, so that nothing else runs while it is timed. Returns the time taken."""

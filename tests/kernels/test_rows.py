@@ -31,6 +31,7 @@ PROGRAMS = [
     (lambda x: x.amin(-1) + x.mean(-1), lambda x: x.min(-1) + x.mean(-1)),
     (lambda x: x.amax(0) * x.sum(0), lambda x: x.max(0) * x.sum(0)),
     (lambda x: x - x.mean(), lambda x: x - x.mean()),
+    (lambda x: (x * (x[:, :1] > 0)).sum(0), lambda x: (x * (x[:, :1] > 0)).sum(0)),
     (lambda x: (x.T * 2).reshape(x.shape) + x, lambda x: (x.T * 2).reshape(x.shape) + x),
 ]
 
