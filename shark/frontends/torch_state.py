@@ -66,14 +66,14 @@ def unchanged(model: Any, state: list[Any]) -> Iterator[None]:
     All of it must go: some models install a hook and set a flag that says so, and half of that breaks them.
     """
     before, values = attributes(model), [tensor.detach().clone() for tensor in state]
-    originals = {key: vars(key[0])[key[1]] for key in before}
+    originals = {(module, name): module.__dict__[name] for module, name in before}
     try:
         yield
     finally:
         for module, name in attributes(model).keys() - before.keys():
-            del vars(module)[name]
+            del module.__dict__[name]
         for (module, name), original in originals.items():
-            vars(module)[name] = original
+            module.__dict__[name] = original
             if type(original) is list:
                 original[:] = before[module, name]
             elif _is_container(original):
