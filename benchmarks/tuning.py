@@ -81,7 +81,7 @@ def memory(folder):
     ]
     for number, _ in enumerate(try_everything(workshop, backend, [json.dumps([entry]) for entry in entries]), start=1):
         if number % 21 == 0:
-            sizes = f"tuner {megabytes('self')} MB, worker {megabytes(backend._worker._process.pid)} MB"
+            sizes = f"tuner {megabytes('self')} MB, worker {megabytes(backend._worker.child.pid)} MB"
             print(f"{min(number * 12, 1000)} candidates: {sizes}")
     backend.close()
 

@@ -15,6 +15,7 @@ from shark.errors import (
 )
 
 if TYPE_CHECKING:
+    from shark.bench.comparison import compare
     from shark.runner import SharkRunner
     from shark.runtime.compiled_model import load
     from shark.shark_inference import SharkInference
@@ -31,6 +32,7 @@ __all__ = [
     "SharkInference",
     "SharkRunner",
     "VerificationError",
+    "compare",
     "load",
     "tune",
 ]
@@ -39,6 +41,7 @@ __all__ = [
 _HOMES = {
     "SharkRunner": "shark.runner",
     "SharkInference": "shark.shark_inference",
+    "compare": "shark.bench.comparison",
     "load": "shark.runtime.compiled_model",
     "tune": "shark.tuning.tuner",
 }

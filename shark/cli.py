@@ -12,6 +12,7 @@ from shark import pipeline
 from shark.annotate.config import Config
 from shark.annotate.reading import read_config
 from shark.array_files import read_inputs, write_outputs
+from shark.bench import command as bench_command
 from shark.command_line import (
     add_flag,
     add_runner_flags,
@@ -138,6 +139,11 @@ def tune_model(options: argparse.Namespace) -> None:
         print("Then repeat this command with --timings timings.json")
 
 
+def bench_model(options: argparse.Namespace) -> None:
+    """Compare a model across engines, profile it, or run a suite."""
+    bench_command.bench(options, _inputs(options) if options.model else None)
+
+
 def _inputs(options: argparse.Namespace) -> object:
     inputs = read_inputs([*options.files, *options.inputs])
     # An MLIR function's arguments have no names, so those of an .npz file only give an order.
@@ -173,7 +179,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
         kinds = "a SavedModel folder, or a .keras, .pt2, .onnx, .mlir or .shark file"
-        command.add_argument("model", nargs="?" if name == "inspect" else None, help=kinds)
+        command.add_argument("model", nargs="?" if name in ("inspect", "bench") else None, help=kinds)
         command.add_argument("files", nargs="*", metavar="INPUT", help="x.npy, name=x.npy or all.npz")
         add_flag(
             command,
@@ -218,6 +224,7 @@ def _parser() -> argparse.ArgumentParser:
     add_flag(
         tuning, "candidates", type=whole_number(1), default=40, help="in a bundle, for each dispatch (default: 40)"
     )
+    bench_command.add_flags(add_command("bench", bench_model, "a .json, .csv or .html file for the comparison"))
     return parser
 
 

@@ -66,6 +66,11 @@ def plan(
     )
 
 
+def unplanned(linalg: bytes, program: Program) -> Planned:
+    """For stock IREE: no config and no generated kernels."""
+    return Planned(linalg, program.signature, Plan(), list(weight_names(parse(linalg)).values()), [])
+
+
 def generate_code(planned: Planned, compiler: Compiler, lists_all: bool = True) -> tuple[bytes, Dispatches]:
     """The binary, and the kernels in it. Listing IREE's own too takes a second run of the compiler."""
     source, phase, decided = planned.ir, "input", planned.plan

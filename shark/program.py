@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from iree.compiler import ir
 
@@ -20,6 +21,7 @@ class Program:
     example: list[Array]
     reference: Callable[[list[Array]], list[Array]] | None = None  # runs the model in its framework
     returns: str = "numpy"  # the kind of tensor that the model gives for NumPy inputs
+    flat_model: Any = None  # the framework's own model, with flat tensors in and out
     entry_point: str = "main"
     is_partial: bool = False  # A config may have entries for more than this program.
     # For a frontend with only static shapes: the dynamic dimensions, and the program for inputs of other sizes.

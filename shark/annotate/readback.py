@@ -1,5 +1,6 @@
 """Reading from the compiler which kernels a call runs."""
 
+import dataclasses
 import re
 from collections.abc import Container, Iterator, Mapping
 
@@ -25,17 +26,14 @@ def read_dispatches(module: ir.Module, generated: Mapping[str, Dispatch]) -> Dis
     rows = []
     for name, op in launches(module):
         label = label_of(op, generated)
-        rows.append(generated[label] if label else _iree_row(name, op))
+        row = generated[label] if label else _iree_row(name)
+        layer = next((each for each in location_names(op.location) if not each.startswith("shark.")), "")
+        location = ":".join(map(str, source_line(op.location) or ()))
+        rows.append(dataclasses.replace(row, kernel=name, layer=layer, location=row.location or location))
     return Dispatches(rows)
 
 
-def _iree_row(name: str, op: ir.Operation) -> Dispatch:
+def _iree_row(name: str) -> Dispatch:
     # IREE names a kernel like main_dispatch_3_conv_64x56x56_f32.
     parts = re.search(r"dispatch_\d+_?(.*?)(?:_((?:\d+|D)(?:x(?:\d+|D))*)(?:[_x]\w+)?)?$", name)
-    line = source_line(op.location)
-    return Dispatch(
-        op=(parts and parts[1]) or "generic",
-        shape=(parts and parts[2]) or "",
-        source="IREE",
-        location=f"{line[0]}:{line[1]}" if line else "",
-    )
+    return Dispatch((parts and parts[1]) or "generic", (parts and parts[2]) or "", "IREE")

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from shark.annotate.config import VERSION, Config, keys_at
 from shark.errors import ConfigError
 from shark.files import PathLike
 
+KeysAt = Callable[[Sequence[Any]], list[str]]  # the valid keys of the object at a place
+
 MAX_BYTES = 8 << 20
 MAX_NESTING = 16
 _MAX_PROBLEMS = 10
@@ -25,7 +28,7 @@ _SHIPPED = [folder / "tuned_configs" for folder in Path(__file__).parents[1:3]] 
 def read_config(path: PathLike) -> Config:
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"model_config_path must be the path of a JSON file, not a {type(path).__name__}.")
-    documents = _parse(_read_text(path), path)
+    documents = read_json(path)
     document = json_lines.as_config(documents, path) if json_lines.is_record(documents[0]) else documents[0]
     if not isinstance(document, dict):
         raise ConfigError(f'{path} must hold an object, such as {{"version": 1, "options": [...]}}.')
@@ -35,9 +38,18 @@ def read_config(path: PathLike) -> Config:
     try:
         return Config.model_validate(document)
     except ValidationError as invalid:
-        problems = [_describe(error) for error in invalid.errors()]
-        more = f"\n  and {len(problems) - _MAX_PROBLEMS} more" if len(problems) > _MAX_PROBLEMS else ""
-        raise ConfigError(f"{path} is not a valid config:{''.join(problems[:_MAX_PROBLEMS])}{more}") from None
+        raise ConfigError(f"{path} is not a valid config:{describe_problems(invalid, keys_at)}") from None
+
+
+def read_json(path: PathLike) -> list[Any]:
+    """One JSON value, or the records of a JSON Lines file."""
+    return _parse(_read_text(path), path)
+
+
+def describe_problems(invalid: ValidationError, keys: KeysAt) -> str:
+    problems = [_describe(error, keys) for error in invalid.errors()[:_MAX_PROBLEMS]]
+    more = invalid.error_count() - len(problems)
+    return "".join(problems) + f"\n  and {more} more" * bool(more)
 
 
 def _read_text(path: PathLike) -> str:
@@ -52,14 +64,12 @@ def _read_text(path: PathLike) -> str:
             raise ConfigError(f"{path} is larger than the {MAX_BYTES >> 20} MB that a config may be. Is it one?")
         return content.decode(json.detect_encoding(content))
     except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
+        raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not Unicode text ({error}). Save it as UTF-8.") from None
 
 
 def _parse(text: str, path: PathLike) -> list[Any]:
-    """One JSON value, or the records of a JSON Lines file."""
-
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -87,21 +97,21 @@ def _parse(text: str, path: PathLike) -> list[Any]:
     except json.JSONDecodeError as error:
         raise ConfigError(
             f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "
-            "A config is plain JSON: double quotes, no comments, and no comma before a closing bracket."
+            "It must be plain JSON: double quotes, no comments, and no comma before a closing bracket."
         ) from None
     except ValueError:
         raise ConfigError(f"{path} holds a number with thousands of digits. Correct it.") from None
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe(error: ErrorDetails, keys_in: KeysAt) -> str:
     path = error["loc"]
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
     if error["type"] == "missing":
         return f"\n  {place}: missing. Add it."
     if error["type"] == "extra_forbidden":
-        keys = keys_at(path[:-1])
+        keys = keys_in(path[:-1])
         return f"\n  {place}: unknown key.{_nearest(str(path[-1]), keys)} The keys here are {', '.join(keys)}."
-    choices = re.findall(r"'(\w+)'", error["msg"]) if error["type"] == "literal_error" else []
+    choices = re.findall(r"'([^']+)'", error["msg"]) if error["type"] == "literal_error" else []
     return f"\n  {place}: {error['msg']}, not {repr(error['input'])[:80]}.{_nearest(str(error['input']), choices)}"
 
 

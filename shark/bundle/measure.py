@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from shark.bundle.cases import Contest, Data, Outcome, Seeded
+from shark.child import announce
 from shark.errors import SharkError
 from shark.runtime.devices import Device
 from shark.runtime.session import Session
@@ -22,16 +23,15 @@ def realise(data: Data) -> Array:
 def measure(
     contest: Contest,
     device: Device,
-    starting: Callable[[str], None] = lambda name: None,
     rivals: Mapping[str, Callable[[], float]] = {},
 ) -> list[Outcome]:
-    """`starting` hears of each case before it runs. `rivals` are timed in the same rounds."""
+    """`rivals` are timed in the same rounds."""
     weights = {name: realise(data) for name, data in contest.weights.items()}
     inputs, expected = [realise(data) for data in contest.inputs], contest.expected
     sessions: dict[str, Session] = {}
     outcomes: dict[str, Outcome] = {}
     for case in contest.cases:
-        starting(case.name)
+        announce(case.name)
         try:
             session = Session(
                 case.executable.with_weights(weights), dataclasses.replace(device, cuda_graphs=case.cuda_graphs)
@@ -50,7 +50,7 @@ def measure(
             outcomes[case.name] = Outcome(case.name, "wrong", message=f"relative error {worst:.2g}")
 
     def timed(name: str) -> float:
-        starting(name)
+        announce(name)
         if contest.cold_bytes:
             _other_memory(contest.cold_bytes)[::8].sum()  # one word of each cache line
         return sessions[name].seconds(inputs)

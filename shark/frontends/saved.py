@@ -1,20 +1,20 @@
 """Saved models, to be built again for another machine or by a later IREE."""
 
+import dataclasses
 from pathlib import Path
 
 from shark.frontends.calls import example_for
 from shark.iree_utils import Compiler
 from shark.program import Program
-from shark.runtime.saved import read_model
+from shark.runtime.executable import Executable
+from shark.runtime.saved import Source, read_model
 
 
 def read(model: Path, inputs: object, dynamic_shapes: object, compiler: Compiler) -> Program:
-    executable, source = read_model(model)
-    return Program(
-        source.ir,
-        executable.weights.sources(),
-        executable.signature,
-        example_for(executable.signature, inputs, dynamic_shapes),
-        entry_point=executable.entry_point,
-        config=source.config,
-    )
+    program = program_of(*read_model(model))
+    return dataclasses.replace(program, example=example_for(program.signature, inputs, dynamic_shapes))
+
+
+def program_of(executable: Executable, source: Source) -> Program:
+    weights, entry_point = executable.weights.sources(), executable.entry_point
+    return Program(source.ir, weights, executable.signature, [], entry_point=entry_point, config=source.config)

@@ -77,7 +77,7 @@ def _trace(call: FlatCall, example: list[Array], names: dict[object, str]) -> Pr
     state = tuple((places[place], TensorSpec.of(weights[places[place]])) for place in assigned)
     signature = call.signature(outputs, index_checks=tuple(checks), state=state)
     signature = dataclasses.replace(signature, inputs=tuple(map(TensorSpec.of, example)))
-    return Program(serialize(module), weights, signature, example, reference, returns="tensorflow")
+    return Program(serialize(module), weights, signature, example, reference, returns="tensorflow", flat_model=call)
 
 
 def _values(tensor: Any) -> Array:

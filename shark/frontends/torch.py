@@ -31,7 +31,8 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
     # The tracer takes a size of 1 as fixed.
     ones = {d.name: 2 for d in call.dimensions if call.example[d.places[0][0]].shape[d.places[0][1]] == 1}
     axes = (torch_shapes.export_axes(call.dimensions, len(call.example)),) if call.dimensions else None
-    flat = _Flat(model, call)
+    changed: list[str] = []
+    flat = _Traced(model, call, changed.extend)
     with _quietly(), torch.no_grad():
         with framework_errors("PyTorch could not export the model", _CHECK_INPUTS), torch_state.unchanged(model, []):
             exported = torch.export.export(
@@ -47,7 +48,7 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
             return [[to_numpy(output).copy() for output in call(*_tensors(arrays))] for _ in range(calls)]
 
     # Some layers only cache a result in an attribute. Others keep state there, which a trace cannot see.
-    if flat.changed and not imported.state:
+    if changed and not imported.state:
         first, *later = run(call.example, calls=3)
         if not all(
             np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
@@ -55,7 +56,7 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
             for a, b in zip(first, each, strict=True)
         ):
             raise ModelError(
-                f"The model keeps state in the attribute {flat.changed[0]!r}. "
+                f"The model keeps state in the attribute {changed[0]!r}. "
                 "Hold it in a tensor given to register_buffer, which then persists across calls."
             )
     signature = call.signature(
@@ -65,7 +66,14 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
         state=tuple((name, TensorSpec.of(imported.weights[name])) for name in imported.state),
         written=tuple(imported.written),
     )
-    return Program(imported.ir, imported.weights, signature, call.example, lambda arrays: run(arrays)[0])
+    return Program(
+        imported.ir,
+        imported.weights,
+        signature,
+        call.example,
+        lambda arrays: run(arrays)[0],
+        flat_model=_Flat(model, call),
+    )
 
 
 def _load(path: Path, inputs: object) -> tuple[Any, Callable[..., Any], object]:
@@ -92,21 +100,24 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model = model  # Registers the parameters.
         self._call = call
-        # The tracer puts a module's attributes back, so this list is reached through a function.
-        changed: list[str] = []
-        self._changed: Callable[[], list[str]] = lambda: changed
+        self.training = model.training  # Exporters put the whole tree back into this mode.
 
-    @property
-    def changed(self) -> list[str]:
-        """The plain attributes that a call assigns to."""
-        return self._changed()
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(self._call(*tensors))
+
+
+class _Traced(_Flat):
+    def __init__(self, model: Any, call: FlatCall, report: Callable[[list[str]], None]) -> None:
+        """`report` hears of the plain attributes that a call assigns to."""
+        super().__init__(model, call)
+        self._report = report
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         torch_shapes.tie(self._call.dimensions, tensors)
         before = torch_state.attributes(self.model)
-        outputs = self._call(*tensors)
-        self.changed.extend(torch_state.changed_attributes(self.model, before))
-        return tuple(outputs)
+        outputs = super().forward(*tensors)
+        self._report(torch_state.changed_attributes(self.model, before))
+        return outputs
 
 
 def _tensors(arrays: list[Array]) -> tuple[Any, ...]:

@@ -26,6 +26,10 @@ class MatmulShape:
         return self.b > 1 or "b" in self.dynamic
 
     @property
+    def flops(self) -> int:
+        return 2 * self.b * self.m * self.n * self.k
+
+    @property
     def op(self) -> str:
         return "batch_matmul" if self.is_batched else "matmul"
 

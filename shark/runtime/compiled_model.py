@@ -1,18 +1,22 @@
 """The calling side of a runner, which needs neither a framework nor the compiler."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from shark.errors import DeviceError
-from shark.files import PathLike, replacing, write_atomically
+from shark.files import PathLike
 from shark.runtime.devices import Device
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
+from shark.runtime.profiling import Profile, benchmark_command, dispatch_seconds
 from shark.runtime.saved import Source, read_model, write_model
 from shark.runtime.session import Session
 from shark.runtime.signature import as_arguments
 from shark.runtime.tensors import Array, framework_of, from_numpy
+
+_COMPILE_ONLY = "This runner was built with compile_only=True. Build it without that to run it."
 
 
 class Runs(Protocol):
@@ -27,7 +31,7 @@ class CompiledModel:
         self.executable = executable
         self._signature = executable.signature
         self._session: Runs | None = Session(executable, device) if device else None
-        self._source, self._returns = source, returns
+        self._source, self._device, self._returns = source, device, returns
 
     @property
     def dispatches(self) -> Dispatches:
@@ -58,13 +62,26 @@ class CompiledModel:
 
     def save_vmfb(self, path: PathLike) -> None:
         """Writes the binary for IREE's own tools, and beside it the weights, as an .irpa archive."""
-        write_atomically(path, self.executable.binary)
-        with replacing(Path(path).with_suffix(".irpa")) as scratch:
-            self.executable.weights.parameter_index().create_archive_file(str(scratch))
+        self.executable.write_for_tools(path)
+
+    def profile(self, inputs: object = None) -> Profile:
+        """Each dispatch's time in a call on `inputs`."""
+        return Profile(dispatch_seconds(self.executable, *self._for_tools(inputs)))
+
+    def benchmark_command(self, inputs: object, folder: PathLike) -> str:
+        """The `iree-benchmark-module` command line that equals this runner. Its files are written into `folder`."""
+        return shlex.join(benchmark_command(self.executable, *self._for_tools(inputs), Path(folder).resolve()))
+
+    def _for_tools(self, inputs: object) -> tuple[Device, list[Array]]:
+        if self._device is None:
+            raise DeviceError(_COMPILE_ONLY)
+        signature = self.executable.signature
+        arrays = signature.arrays(signature.tensors(*as_arguments(() if inputs is None else inputs)))
+        return self._device, arrays
 
     def _run(self, tensors: list[Any]) -> list[Array]:
         if self._session is None:
-            raise DeviceError("This runner was built with compile_only=True. Build it without that to run it.")
+            raise DeviceError(_COMPILE_ONLY)
         return self._session.run(self._signature.arrays(tensors))
 
 

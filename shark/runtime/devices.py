@@ -28,6 +28,7 @@ class Device:
     index: int = 0
     threads: int = 1
     cuda_graphs: bool = False
+    caches_buffers: bool = True
 
     @staticmethod
     def parse(name: str, threads: int | None = None) -> "Device":
@@ -50,7 +51,7 @@ class Device:
     @property
     def allocators(self) -> list[str]:
         # Vulkan's driver pools memory itself, and cannot load weights through the caching allocator.
-        return [] if self.kind == "vulkan" else ["caching"]
+        return ["caching"] if self.caches_buffers and self.kind != "vulkan" else []
 
     @property
     def runtime_flags(self) -> list[str]:
@@ -61,6 +62,12 @@ class Device:
                 f"--task_worker_local_memory={WORKER_SCRATCH_BYTES}",
             ]
         return [f"--cuda_use_streams={str(not self.cuda_graphs).lower()}"] if self.kind == "cuda" else []
+
+    @property
+    def tool_flags(self) -> list[str]:
+        """The same settings for IREE's own tools."""
+        uri = self.driver if self.kind == "cpu" else f"{self.driver}://{self._gpu().path}"
+        return [f"--device={uri}", *(f"--device_allocator={name}" for name in self.allocators), *self.runtime_flags]
 
     @property
     def hardware(self) -> str:

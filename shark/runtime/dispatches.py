@@ -21,7 +21,10 @@ class Dispatch:
     split_k: int = 1
     narrowed: bool = False  # computed in a narrower type than the model's
     notes: tuple[str, ...] = ()  # what was adapted to the device
+    flops: int = 0  # of its matmuls, for the example inputs
     location: str = ""  # the line of the model, where it is known
+    layer: str = ""
+    kernel: str = ""  # its name in the binary
 
 
 _HEADINGS = (

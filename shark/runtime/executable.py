@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from shark.files import PathLike, replacing, write_atomically
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.signature import Signature
 from shark.runtime.tensors import Array
@@ -25,3 +27,9 @@ class Executable:
     def with_weights(self, sources: Mapping[str, Array]) -> "Executable":
         """With a snapshot of `sources`, laid out as this binary reads them."""
         return replace(self, weights=Weights.snapshot(self.weights.spans, self.weights.packings, sources))
+
+    def write_for_tools(self, path: PathLike) -> None:
+        """Writes the binary, and beside it the weights, as an .irpa archive."""
+        write_atomically(path, self.binary)
+        with replacing(Path(path).with_suffix(".irpa")) as scratch:
+            self.weights.parameter_index().create_archive_file(str(scratch))

@@ -13,6 +13,7 @@ from shark.targets import CUDA_TARGETS, VULKAN_TARGETS, GpuTarget
 @dataclass(frozen=True)
 class Gpu:
     name: str
+    path: str  # as IREE's tools address it
     targets: tuple[GpuTarget, ...]  # best first
 
 
@@ -64,6 +65,7 @@ def find_gpus(kind: str) -> tuple[Gpu, ...]:
     return tuple(
         Gpu(
             entry["name"],
+            entry["path"],
             cuda_targets(*_cuda_capability(index))
             if kind == "cuda"
             else vulkan_targets(driver.dump_device_info(entry["device_id"])),

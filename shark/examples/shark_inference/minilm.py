@@ -93,6 +93,7 @@ def main(load: Callable[[Path], Any], extra: str, description: str | None, argum
         parser, "tune", nargs="?", const="minilm_config.json", metavar="FILE", help="tune first, and write this config"
     )
     add_tuning_flags(parser)
+    add_flag(parser, "benchmark", action="store_true", help="also compare with the framework and other runtimes")
     options = parser.parse_args(arguments)
     return run_command(lambda: _run(load, extra, options))
 
@@ -139,6 +140,10 @@ def _run(load: Callable[[Path], Any], extra: str, options: argparse.Namespace) -
         f"Latency at {options.sequence_length} tokens: {statistics.median(times):.2f} ms "
         f"(median of {len(times)}, fastest {min(times):.2f})"
     )
+    if options.benchmark:
+        with step("Comparing"):
+            result = shark.compare(model, batches[0], **{key: settings[key] for key in settings if key != "repro_dir"})
+        print(f"\n{result}")
 
 
 @contextmanager

@@ -244,6 +244,7 @@ def _row(
         source="config" if entries else "untuned",
         entries=entries,
         matmuls=len(group.matmuls),
+        flops=sum(matmul.shape.flops for matmul in group.matmuls),
         pipeline="CPU",
         work_group_tile_sizes=(*batch, tiles.m, tiles.n, tiles.k),
         vector_tile_sizes=(tiles.rows, tiles.columns, tiles.unroll),

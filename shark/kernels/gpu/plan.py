@@ -33,7 +33,7 @@ def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan
     for matmul in graph.matmuls:
         (choice,) = assignment.take([matmul])
         label, shape = f"shark.{matmul.serial}", matmul.shape
-        row = Dispatch(shape.op, shape.dimensions, "IREE", matmuls=1, location=matmul.location)
+        row = Dispatch(shape.op, shape.dimensions, "IREE", matmuls=1, flops=shape.flops, location=matmul.location)
         if choice:
             schedule = plan.schedules[label] = schedule_for(choice, canonical.compiled_shape(matmul), target)
             scheduled[label] = matmul

@@ -1,0 +1,66 @@
+"""What no comparison of engines shows: a runner's memory and loading time, and dynamic against static shapes.
+
+python benchmarks/runner.py
+"""
+
+import functools
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import models
+import numpy as np
+
+import shark
+from shark.runtime.timing import Speedup, interleave, seconds_of
+from shark.verify import relative_error
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def memory(frontend, weight_bytes):
+    """A second runner shows what one costs, apart from the libraries that the first one loaded."""
+    runners, sizes = [], []
+    for _ in range(2):
+        runners.append(shark.SharkRunner(*models.minilm(frontend, 128)))
+        sizes.append(resident_bytes())
+    print(f"{frontend}: a runner holds {(sizes[1] - sizes[0]) / weight_bytes:.2f}x its weights")
+
+
+def loading(runner):
+    code = "import shark, sys, time; t = time.perf_counter(); shark.load(sys.argv[1]); print(time.perf_counter() - t)"
+    with tempfile.TemporaryDirectory() as folder:
+        runner.save(f"{folder}/model.shark")
+        times = [
+            float(subprocess.check_output([sys.executable, "-c", code, f"{folder}/model.shark"])) for _ in range(5)
+        ]
+    print(f"shark.load in a new process, imports included: {statistics.median(times):.2f} s")
+
+
+def dynamic_against_static(model, dynamic):
+    for tokens in (17, 128, 500):
+        inputs = {name: array[:, :tokens] for name, array in models.minilm("torch", 512)[1].items()}
+        runners = {"static": shark.SharkRunner(model, inputs), "dynamic": dynamic}
+        assert relative_error(*(np.asarray(runner.forward(inputs)[0]) for runner in runners.values())) < 1e-5
+        calls = {
+            name: functools.partial(seconds_of, functools.partial(each.forward, inputs))
+            for name, each in runners.items()
+        }
+        times = interleave(calls, 200, limit_s=8)
+        print(f"{tokens} tokens: dynamic runs at {Speedup.of(times['dynamic'], times['static'])} the static speed")
+
+
+if __name__ == "__main__":
+    model, inputs = models.minilm("torch", 128)
+    for frontend in ("torch", "tf"):
+        memory(frontend, sum(parameter.nbytes for parameter in model.parameters()))
+    dynamic = shark.SharkRunner(model, inputs, dynamic_shapes={name: {0: "batch", 1: "seq"} for name in inputs})
+    loading(dynamic)
+    dynamic_against_static(model, dynamic)

@@ -1,0 +1,1 @@
+"""Comparing shark with its framework and with other runtimes."""

@@ -1,0 +1,47 @@
+"""Writing a model where other processes can open it."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shark.bench.subject import Subject
+from shark.errors import SharkError
+from shark.frontends import frontend_of, read_model
+from shark.iree_utils import Compiler
+from shark.runtime.devices import Device
+from shark.runtime.tensors import Array
+from shark.targets import Target
+
+
+def capture(
+    model: object, inputs: object, device: Device, target: Target, config: Path | None, folder: Path
+) -> Subject:
+    frontend = frontend_of(model)
+    program = read_model(model, inputs, Compiler(target))
+    if program.signature.state or program.signature.written:
+        raise SharkError("A model with state gives another answer on each call, so engines cannot be compared on it.")
+    path = folder / "model"
+    if frontend == "torch":
+        import cloudpickle  # Unlike pickle, it carries classes that were defined in a notebook.
+
+        path.write_bytes(cloudpickle.dumps(program.flat_model))
+    elif frontend == "tensorflow":
+        _save_tensorflow(program.flat_model, program.example, path)
+    else:
+        assert isinstance(model, str | os.PathLike)
+        path = Path(model).expanduser().resolve()
+    expected = program.reference(program.example) if program.reference else None
+    return Subject(
+        frontend, path, program.example, program.signature.input_names, expected, device, target.arch, config
+    )
+
+
+def _save_tensorflow(call: Callable[..., Any], example: list[Array], path: Path) -> None:
+    tf = sys.modules["tensorflow"]
+    module = tf.Module()
+    specs = [tf.TensorSpec(array.shape, array.dtype) for array in example]
+    module.forward = tf.function(lambda *tensors: call(*tensors), input_signature=specs, autograph=False)
+    module.held = list(module.forward.get_concrete_function().variables)
+    tf.saved_model.save(module, str(path))

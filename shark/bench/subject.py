@@ -1,0 +1,38 @@
+"""A model and its inputs in a form that another process can open, with flat tensors in and out."""
+
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shark.runtime.devices import Device
+from shark.runtime.tensors import Array
+
+
+@dataclass(frozen=True)
+class Subject:
+    frontend: str
+    path: Path  # a pickled module, a SavedModel, or the user's own file
+    inputs: list[Array]
+    names: list[str]  # of the inputs
+    expected: list[Array] | None  # None for a file that has no framework
+    device: Device
+    target: str
+    config: Path | None
+
+    def torch_module(self) -> Any:
+        return pickle.loads(self.path.read_bytes())
+
+    def tf_function(self) -> Any:
+        import tensorflow as tf
+
+        loaded = tf.saved_model.load(str(self.path))
+        loaded.forward.keeps_variables_alive = loaded
+        return loaded.forward
+
+    def for_shark(self) -> tuple[object, object]:
+        if self.frontend == "torch":
+            return self.torch_module(), tuple(self.inputs)
+        return self.path, dict(zip(self.names, self.inputs, strict=True)) if self.frontend == "onnx" else tuple(
+            self.inputs
+        )
