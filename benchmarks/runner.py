@@ -1,4 +1,4 @@
-"""What no comparison of engines shows: a runner's memory and loading time, and dynamic against static shapes.
+"""What no comparison of engines shows: memory, loading time, dynamic shapes, and its own accuracy.
 
 python benchmarks/runner.py
 """
@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 import models
@@ -57,6 +58,14 @@ def dynamic_against_static(model, dynamic):
         print(f"{tokens} tokens: dynamic runs at {Speedup.of(times['dynamic'], times['static'])} the static speed")
 
 
+def agreement(model, inputs):
+    """The comparison's own accuracy."""
+    first, second = shark.compare(model, inputs, engines=["untuned", "untuned"], threads=1).rows
+    runner = shark.SharkRunner(model, inputs, threads=1)
+    plain = timeit.timeit(lambda: runner.forward(inputs), number=50) / 50
+    print(f"compare: {first.median_s * 1e3:.1f} ms, timeit: {plain * 1e3:.1f} ms, against itself: {second.speedup}")
+
+
 if __name__ == "__main__":
     model, inputs = models.minilm("torch", 128)
     for frontend in ("torch", "tf"):
@@ -64,3 +73,4 @@ if __name__ == "__main__":
     dynamic = shark.SharkRunner(model, inputs, dynamic_shapes={name: {0: "batch", 1: "seq"} for name in inputs})
     loading(dynamic)
     dynamic_against_static(model, dynamic)
+    agreement(model, inputs)

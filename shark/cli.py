@@ -92,16 +92,16 @@ def _inspect_ops(options: argparse.Namespace, config: Config | None) -> Config:
         program = read_model(options.model, _inputs(options), compiler, options.dynamic_shapes)
         config = config or saved_config(program, compiler.target)
         planned = pipeline.plan(pipeline.lower(program, compiler), program, config, compiler.target, device.threads)
-    rows = []
+    rows, listed = [], [shape for shape in planned.matmuls if not shape.is_convolution]
     for shape, count in Counter(planned.matmuls).items():
-        places = [str(place) for place, other in enumerate(planned.matmuls) if other == shape]
-        rows.append([str(count), shape.op, shape.dimensions, ", ".join(places[:8]) + ", ..." * (count > 8)])
+        places = [str(place) for place, other in enumerate(listed) if other == shape]
+        rows.append([str(count), shape.op, shape.dimensions, ", ".join(places[:8]) + ", ..." * (len(places) > 8)])
     print(Table(["count", "op", "shape (MxNxK)", "places in a positional config"], rows))
     print(f"\nThey run as:\n{Dispatches(row for row in planned.plan.rows.values() if row.matmuls)}")
     entries = planned.plan.entries
     if isinstance(compiler.target, GpuTarget) and not config:
         print("IREE chooses these settings itself, so the config has legal ones to start from.")
-        entries = {shape: starting_entries(shape, compiler.target) for shape in planned.matmuls}
+        entries = {shape: starting_entries(shape, compiler.target) for shape in listed}
     return Config.keyed({shape: own for shape, own in entries.items() if own}, compiler.target)
 
 

@@ -15,20 +15,17 @@ from shark.frontends import read_model
 from shark.frontends.dimensions import resized
 from shark.frontends.saved import program_of
 from shark.iree_utils import Compiler, parse
-from shark.kernels.cpu.peak import peak_module
+from shark.peak import peak_flops
 from shark.program import Program
 from shark.runtime.compiled_model import CompiledModel, Runs
 from shark.runtime.devices import Device
-from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
 from shark.runtime.profiling import Profile, dispatch_seconds
 from shark.runtime.saved import Source
 from shark.runtime.session import Session
-from shark.runtime.signature import Signature
-from shark.runtime.tensors import Array, TensorSpec
-from shark.runtime.weights import Weights
+from shark.runtime.tensors import Array
 from shark.specializing import Specializations
-from shark.targets import CpuTarget, Target
+from shark.targets import Target
 from shark.verify import NARROWED, relative_error, verify_outputs
 
 
@@ -157,7 +154,7 @@ class SharkRunner(CompiledModel):
             program = program_of(self.executable, self._source)
             planned = pipeline.plan(pipeline.lower(program, compiler), program, None, compiler.target, device.threads)
             untuned = dispatch_seconds(pipeline.build(planned, program, compiler), device, arrays)
-        return replace(super().profile(inputs), peak_flops=_peak_flops(compiler, device), untuned=untuned)
+        return replace(super().profile(inputs), peak_flops=peak_flops(compiler, device), untuned=untuned)
 
     def save(self, path: PathLike) -> None:
         if isinstance(self._session, Specializations):
@@ -193,13 +190,3 @@ def _specialize(
     if executable.weights.spans.keys() <= first.weights.spans.keys():
         return Session(replace(executable, weights=first.weights), device)
     return Session(executable.with_weights(program.weights | first.weights.sources()), device)
-
-
-def _peak_flops(compiler: Compiler, device: Device) -> float | None:
-    if not isinstance(compiler.target, CpuTarget):
-        return None
-    text, size, operations = peak_module(compiler.target, device.threads)
-    signature, weights = Signature.flat([], [TensorSpec((size,), "float32")]), Weights.snapshot([], {}, {})
-    binary = compiler.finish(text.encode(), "input")
-    session = Session(Executable(binary, "main", weights, signature, compiler.target, Dispatches()), device)
-    return operations / min(session.seconds([]) for _ in range(50))

@@ -59,7 +59,7 @@ class Assignment:
         self._by_shape: dict[MatmulShape, Choice | None] = {}
         self._used: set[int] = set()
         if self._is_positional:
-            self._chosen = _line_up(self._choices, matmuls)
+            self._chosen = _line_up(self._choices, [each for each in matmuls if not each.shape.is_convolution])
         else:
             self._chosen = {matmul.serial: choice for matmul in matmuls if (choice := self._matching_op(matmul))}
 
@@ -79,6 +79,8 @@ class Assignment:
         for matmul, choice in zip(matmuls, choices, strict=True):
             if choice:
                 self._used.add(choice.number)
+                if matmul.shape.is_convolution and choice.entry.pipeline != "CPU":
+                    raise choice.error("match", "convolutions take entries only on the CPU. Remove it.")
                 if matmul.shape.dynamic and choice.entry.pipeline != "CPU":
                     raise choice.error(
                         "match", f"a GPU's tiles must divide the op, and {matmul.shape} is dynamic. Remove it."

@@ -26,7 +26,7 @@ class _Section(BaseModel):
 class Match(_Section):
     """A key that is left out matches anything."""
 
-    op: Literal["matmul", "batch_matmul"] | None = None
+    op: Literal["matmul", "batch_matmul", "conv"] | None = None
     b: Size | None = None
     m: Size | None = None
     n: Size | None = None
@@ -43,7 +43,8 @@ class Match(_Section):
         given = self.model_dump(exclude_none=True, exclude={"op"})
         # Where `b` is given it says all that `op` could.
         is_same_op = self.op in (None, shape.op) or self.b is not None
-        return is_same_op and all(getattr(shape, key) == value for key, value in given.items())
+        is_same_kind = (self.op == "conv") == shape.is_convolution
+        return is_same_kind and is_same_op and all(getattr(shape, key) == value for key, value in given.items())
 
 
 class Entry(_Section):

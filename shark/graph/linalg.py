@@ -75,7 +75,10 @@ class Loops:
         self._block = op.regions[0].blocks[0]
         self._output = len(self._operands) - len(op.results) + result
         self._result = result
-        self._maps = [[_axis(expr) for expr in entry.value.results] for entry in attribute]
+        self._steps = [[_steps(expr) for expr in entry.value.results] for entry in attribute]
+        self._maps = [[_only_loop(steps) for steps in dimensions] for dimensions in self._steps]
+        # In a convolution or a pooling, a dimension is addressed by a place and an offset in a window.
+        self.has_window = any(steps and _only_loop(steps) is None for each in self._steps for steps in each)
         self.sizes: dict[int, Size] = {}
         for operand, axes in zip(self._operands, self._maps, strict=True):
             for axis, size in zip(axes, self._shape(operand) if axes else (), strict=True):
@@ -83,6 +86,9 @@ class Loops:
                 if axis is not None and self.sizes.setdefault(axis, size) != size:
                     raise Unreadable
         outer = self._maps[self._output]
+        used = {loop for dimensions in self._steps for steps in dimensions for loop in steps}
+        if used - self.sizes.keys() or any(steps and _only_loop(steps) is None for steps in self._steps[self._output]):
+            raise Unreadable
         kept = [axis for axis in outer if axis is not None]
         if len(set(kept)) < len(kept) or product(self.sizes[axis] for axis in kept) != position.size:
             raise Unreadable
@@ -119,7 +125,7 @@ class Loops:
             return start.number == number
         # Expressions do not describe a fill of every type.
         filler = self._operands[self._output].owner
-        filled = _number(filler.operands[0]) if getattr(filler, "name", "") == "linalg.fill" else None
+        filled = number_of(filler.operands[0]) if getattr(filler, "name", "") == "linalg.fill" else None
         return filled is not None and filled.value == number
 
     @property
@@ -130,6 +136,11 @@ class Loops:
         """The op as a sum of products of its two inputs, if it is a matmul."""
         if not self._reduced or len(self._operands) != 3:
             return None
+        image, weights = (
+            {loop for steps in each for loop in steps if self.sizes[loop] != 1} for each in self._steps[:2]
+        )
+        if self.has_window and weights <= image:
+            return None  # A depthwise convolution has no matrix in it.
         combiner, term = self._accumulation(self._yielded())
         if combiner not in ("arith.addf", "arith.addi") or isinstance(term, ir.BlockArgument):
             return None
@@ -167,7 +178,10 @@ class Loops:
         value = self._operands[operand]
         if not isinstance(value.type, ir.RankedTensorType):
             return self._read(value)
-        coordinates = (Index.of(0) if axis is None else self._coordinates[axis] for axis in self._maps[operand])
+        coordinates = (
+            weighted_sum((self._coordinates[loop], step) for loop, step in steps.items())
+            for steps in self._steps[operand]
+        )
         return load(self._tensor_of(value), ravel(coordinates, self._shape(value)))
 
     def _read(self, value: ir.Value) -> Expr:
@@ -199,7 +213,7 @@ class Loops:
         if op.name == "tensor.extract":
             return self._gather(op.operands[0], [self._read(index) for index in op.operands[1:]])
         # torch-mlir keeps Python's numbers in f64. It narrows them for arithmetic, and compares in f64.
-        if op.name == "arith.truncf" and (number := _number(op.operands[0])) is not None:
+        if op.name == "arith.truncf" and (number := number_of(op.operands[0])) is not None:
             return constant_of(number, str(value.type))
         if op.name not in ELEMENTWISE_OPS | {"math.powf", "math.fpowi"}:
             raise Unreadable
@@ -208,7 +222,7 @@ class Loops:
 
     def _read_narrowed(self, value: ir.Value) -> Expr:
         """An operand of a comparison in f32, where that changes nothing."""
-        number = _number(value)
+        number = number_of(value)
         if number is not None and const(number.value).number == number.value:
             return const(number.value)
         return self._read(_before_widening(value))
@@ -227,16 +241,24 @@ class Loops:
         return Gather(tensor.dtype, tensor, offset, tuple(from_data), tuple(axes)) if axes else load(tensor, offset)
 
 
-def _axis(expr: ir.AffineExpr) -> int | None:
-    """The loop that addresses a dimension, or None where the dimension stays at 0."""
+def _steps(expr: ir.AffineExpr) -> dict[int, int]:
+    """How far each loop moves along a dimension. It is empty where the dimension stays at 0."""
     if isinstance(expr, ir.AffineDimExpr):
-        return int(expr.position)
+        return {int(expr.position): 1}
     if isinstance(expr, ir.AffineConstantExpr) and expr.value == 0:
-        return None
+        return {}
+    if isinstance(expr, ir.AffineMulExpr) and isinstance(expr.rhs, ir.AffineConstantExpr) and expr.rhs.value > 0:
+        return {loop: step * expr.rhs.value for loop, step in _steps(expr.lhs).items()}
+    if isinstance(expr, ir.AffineAddExpr) and (left := _steps(expr.lhs)).keys().isdisjoint(right := _steps(expr.rhs)):
+        return left | right
     raise Unreadable
 
 
-def _number(value: ir.Value) -> ir.Attribute | None:
+def _only_loop(steps: dict[int, int]) -> int | None:
+    return next(iter(steps)) if list(steps.values()) == [1] else None
+
+
+def number_of(value: ir.Value) -> ir.Attribute | None:
     is_constant = not isinstance(value, ir.BlockArgument) and value.owner.name == "arith.constant"
     return value.owner.attributes["value"] if is_constant else None
 

@@ -20,6 +20,7 @@ class MatmulShape:
     k: int
     dtype: str = "f32"
     dynamic: str = ""  # the letters of the sizes that vary, which hold their values for the example inputs
+    is_convolution: bool = False  # M counts places, N output channels, K a window's inputs, and b groups
 
     @property
     def is_batched(self) -> bool:
@@ -31,7 +32,7 @@ class MatmulShape:
 
     @property
     def op(self) -> str:
-        return "batch_matmul" if self.is_batched else "matmul"
+        return "conv" if self.is_convolution else "batch_matmul" if self.is_batched else "matmul"
 
     @property
     def dimensions(self) -> str:

@@ -1,13 +1,26 @@
 """Reading a module of linalg ops into a graph."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
 
-from shark.graph.expr import Dot, Expr, Tensor, indices_in, load, tensors_read, through_views
-from shark.graph.index import ravel, unravel
-from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise
+from shark.graph.expr import (
+    Dot,
+    Expr,
+    Gather,
+    Op,
+    Position,
+    Tensor,
+    apply,
+    const,
+    indices_in,
+    load,
+    tensors_read,
+    through_views,
+)
+from shark.graph.index import Index, ravel, strides_of, unravel, weighted_sum
+from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise, number_of
 from shark.graph.matmuls import Matmul, shape_of
 from shark.graph.shapes import Shapes, input_sizes
 from shark.graph.sizes import Size, as_one_term, product
@@ -15,6 +28,7 @@ from shark.iree_utils import operations, source_line
 from shark.program import weight_names
 from shark.runtime.signature import Signature
 
+_UNSIGNED_LESS = 6  # arith.cmpi's predicate
 _RESHAPES = {"tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
 PURE_DIALECTS = ("linalg.", "tensor.", "arith.", "math.", "iree_linalg_ext.")
 
@@ -93,6 +107,8 @@ class _Reader:
             if not (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
                 raise Unreadable
             return constant_of(value.get_splat_value(), tensor.dtype)
+        if op.name == "tensor.pad" and tensor.dtype == "f32":
+            return self._padded(op, tensor)
         if op.name == "tensor.extract_slice":
             return self._slice(op, tensor)
         if not all(self._size(operand) == tensor.size for operand in op.operands):
@@ -109,6 +125,28 @@ class _Reader:
         coordinates = (index * step + offset for index, step, offset in zip(inside, steps, offsets, strict=True))
         return load(self._tensor_of(op.operands[0]), ravel(coordinates, source))
 
+    def _padded(self, op: ir.Operation, tensor: Tensor) -> Expr:
+        source, shape = self._shapes.of(op.operands[0]), self._shapes.of(op.result)
+        filler = list(op.regions[0].blocks[0].operations)[-1].operands[0]
+        if source is None or shape is None or len(op.operands) > 1 or (number := number_of(filler)) is None:
+            raise Unreadable
+        inside: Expr = const(1, "i1")
+        known, shifted, axes = [], [], []
+        places = zip(
+            unravel(tensor.position.index, shape), op.attributes["static_low"], source, strides_of(source), strict=True
+        )
+        for place, low, size, stride in places:
+            if (place - low).is_within(0, size):
+                known.append((place - low, stride))
+            else:
+                # As unsigned numbers, places before the start are past the end too.
+                shifted.append(Position("index", place - low))
+                is_before_end = Op("i1", "arith.cmpi", (shifted[-1], Position("index", Index.of(size))), _UNSIGNED_LESS)
+                inside = apply("arith.andi", inside, is_before_end)
+                axes.append((size, stride))
+        element = Gather("f32", self._tensor_of(op.operands[0]), weighted_sum(known), tuple(shifted), tuple(axes))
+        return apply("arith.select", inside, element, constant_of(number, "f32"))
+
     def _size(self, value: ir.Value) -> Size:
         shape = self._shapes.of(value)
         return 0 if shape is None else product(shape)
@@ -117,6 +155,8 @@ class _Reader:
         written = shape_of(dot, result.position, dot.operands)
         assert written, "An op's own loops always split its result."
         shape = shape_of(dot, result.position, [through_views(side) for side in dot.operands]) or written
+        if loops.has_window:
+            shape = written = replace(written, is_convolution=True)
         location = ":".join(map(str, source_line(op.location) or ()))
         self.graph.matmuls.append(
             Matmul(dot.serial, shape, written, loops.axes, loops.starts_at(0), location, result, op)

@@ -6,9 +6,11 @@ Each form restates the expression for an element of `output` over that form's ow
 from dataclasses import dataclass
 
 from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, indices_in, replace, substitute, walk
-from shark.graph.index import Digit, Index, Var
+from shark.graph.index import Digit, Index, Var, digits_of, unravel, weighted_sum
 from shark.graph.matmuls import MATMUL_ROLES, split_position
-from shark.graph.sizes import divides, gcd, quotient
+from shark.graph.sizes import divides, example, gcd, quotient
+
+_MIN_ROW = 10  # Shorter reductions are better done for many outputs at once.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ class Contraction:
     def rhs(self) -> Load:
         assert isinstance(self.dot.rhs, Load)
         return self.dot.rhs
+
+    @property
+    def run(self) -> int | None:
+        """In a convolution, how many steps along K the left operand keeps one stride for."""
+        digits = digits_of(self.dot.over, [self.lhs.offset]) or []
+        return (
+            digits[-1][0]
+            if len(digits) > 1 and isinstance(digits[-1][0], int) and isinstance(self.dot.over.size, int)
+            else None
+        )
 
 
 @dataclass(frozen=True)
@@ -94,7 +106,8 @@ def _row_program(output: Tensor, value: Expr) -> RowProgram | None:
             if shared == {True}:
                 return RowProgram(output, trial.row, over, substitute(trial.value, {trial.column: over.index}))
         strides = [index.stride(over) for index in indices_in(value)]
-        if 1 in strides or output.size == 1:
+        is_short = isinstance(over.size, int) and over.size < _MIN_ROW
+        if (1 in strides and not is_short) or output.size == 1:
             return with_width(Var("column", 1))
     # The longest run of elements over which every access keeps one stride.
     width = output.size
@@ -131,13 +144,31 @@ def _oriented(output: Tensor, value: Expr, dot: Dot, transposed: bool) -> Contra
         return None
     variables, destination = split
     k = Var("k", dot.over.size)
-    renamed = Dot(dot.dtype, dot.serial, k, *(substitute(side, {dot.over: k.index}) for side in sides))
+    renamed = Dot(
+        dot.dtype,
+        dot.serial,
+        k,
+        *(substitute(side, {dot.over: _in_memory_order(k, dot.over, sides[0])}) for side in sides),
+    )
     in_loops = {output.position: destination}
     product = substitute(renamed, in_loops)
     assert isinstance(product, Dot)
     epilogue = substitute(replace(value, {dot: renamed}), in_loops)
     return Contraction(
         output, variables["b"], variables["m"], variables["n"], product, epilogue, destination, transposed
+    )
+
+
+def _in_memory_order(k: Var, over: Var, lhs: Expr) -> Index:
+    """`over` in terms of `k`, such that the left operand is read with its shortest strides innermost."""
+    digits = digits_of(over, indices_in(lhs)) or [(over.size, 1)]
+    if len(digits) > 1 and lhs.index:
+        offset, origin = lhs.index, dict.fromkeys(lhs.variables, 0)
+        digits.sort(
+            key=lambda digit: -abs(offset.evaluate({**origin, over: example(digit[1])}) - offset.evaluate(origin))
+        )
+    return weighted_sum(
+        zip(unravel(k.index, (size for size, _ in digits)), (stride for _, stride in digits), strict=True)
     )
 
 

@@ -25,6 +25,7 @@ from shark.graph.linalg import DTYPES
 from shark.graph.read import Graph
 from shark.graph.sizes import at_most, divides, quotient, typical
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
+from shark.kernels.layout import channels_last
 
 MAX_NODES = 256
 MAX_INPUTS = 14  # With its outputs, a kernel then stays within every driver's limit on bindings.
@@ -43,7 +44,12 @@ def fuse(graph: Graph, keeps_together: Callable[[Attention], bool]) -> dict[Tens
         if tensor in fusion.kernels:
             fusion.join_attention(tensor, keeps_together)
     # A plain copy or fill gains nothing here, so IREE keeps it.
-    return {t: value for t, value in reversed(fusion.kernels.items()) if not isinstance(value, Load | Const)}
+    copies = [value for value in fusion.kernels.values() if isinstance(value, Load | Const)]
+    kernels = {
+        tensor: value for tensor, value in reversed(fusion.kernels.items()) if not isinstance(value, Load | Const)
+    }
+    convolutions = {matmul.serial for matmul in graph.matmuls if matmul.shape.is_convolution}
+    return channels_last(kernels, fusion.read_by_iree | set(tensors_read(*copies)), convolutions)
 
 
 class _Fusion:
@@ -51,23 +57,23 @@ class _Fusion:
         self.kernels: dict[Tensor, Expr] = {}
         self._graph = graph
         self._readers: defaultdict[Tensor, dict[Tensor, None]] = defaultdict(dict)
-        self._read_by_iree = set(graph.outputs)
+        self.read_by_iree = set(graph.outputs)
         self._repeatable = _repeatable(graph)
 
     def place(self, tensor: Tensor) -> None:
         readers, definition = self._readers[tensor], tensor.definition
-        has_one_reader = len(readers) == 1 and tensor not in self._read_by_iree
+        has_one_reader = len(readers) == 1 and tensor not in self.read_by_iree
         if definition and (tensor in self._repeatable or (has_one_reader and not tensor.constant)):
             for reader in list(readers):
                 if fused := self._absorbed(reader, tensor, definition):
                     self._define(reader, fused)
-        if not readers and tensor not in self._read_by_iree:
+        if not readers and tensor not in self.read_by_iree:
             return
         if definition and tensor.dtype in DTYPES and not tensor.constant and form_of(tensor, definition):
             self._define(tensor, definition)
         else:
             # IREE computes what depends only on weights once, at load.
-            self._read_by_iree.update(
+            self.read_by_iree.update(
                 tensors_read(definition) if definition else self._graph.opaque_inputs.get(tensor, ())
             )
 
@@ -91,7 +97,7 @@ class _Fusion:
         return [
             tensor
             for tensor in tensors_read(*values)
-            if tensor in self.kernels and tensor not in self._read_by_iree and tensor not in gathered
+            if tensor in self.kernels and tensor not in self.read_by_iree and tensor not in gathered
             if list(self._readers[tensor]) == [reader]
         ]
 
@@ -116,7 +122,7 @@ class _Fusion:
         # Such a transpose is better done by the store of the kernel before.
         if isinstance(form, Contraction) and form.lhs.offset.stride(form.dot.over) is None:
             was = form_of(reader, value)
-            return fused if isinstance(was, Contraction) and was.lhs is form.lhs else None
+            return fused if isinstance(was, Contraction) and was.lhs.offset.stride(was.dot.over) is None else None
         return fused
 
 

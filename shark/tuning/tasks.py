@@ -78,7 +78,7 @@ def _groups(graph: Graph, target: Target) -> list[Group]:
     groups = [g for g in find_groups(graph, Assignment(None, graph.matmuls, target), joins=is_cpu) if g.matmuls]
     if not is_cpu:  # GPUs also take entries for 16-bit matmuls, which fusion does not see into.
         groups += [Group({}, (matmul,)) for matmul in graph.matmuls if matmul.shape.dtype in ("f16", "bf16")]
-    return groups
+    return [group for group in groups if is_cpu or not group.matmuls[0].shape.is_convolution]
 
 
 def _epilogue(group: Group) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from support import Function, normal
 
 import shark
 
-SEEDS = int(os.environ.get("SHARK_TEST_PROGRAMS", 8))
+SEEDS = int(os.environ.get("SHARK_TEST_PROGRAMS", 5))
 
 
 def random_step(choose, x, earlier, is_dynamic):

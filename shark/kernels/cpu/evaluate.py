@@ -12,6 +12,7 @@ from shark.kernels.cpu.loops import Piece, block, count_of, fold, within
 
 # Longer sums restart their accumulators, so that rounding errors grow slowly.
 SUM_CHUNK = 512
+_MAX_UNROLLED_TERMS = 9  # The offsets in a small window are then constants.
 
 
 @dataclass
@@ -157,4 +158,8 @@ def _reduce_in_each_lane(builder: Builder, points: Sequence[Point], node: Reduce
 
         return combine(totals, fold(builder, length, start, add_term))
 
+    if isinstance(node.over.size, int) and node.over.size <= _MAX_UNROLLED_TERMS:
+        for step in range(node.over.size):
+            start = combine(start, evaluate(builder, [p.at(node.over, Index.of(step)) for p in points], node.body))
+        return start
     return fold(builder, count_of(node.over.size, SUM_CHUNK), start, add_chunk)

@@ -115,21 +115,20 @@ def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, ta
         parked = panel_in_block * pitch + m_in_block * columns
         places = [parked + offset for offset in tile_offsets(builder, len(rows), columns, columns)]
 
-        def lhs(row: int, k: Index) -> Value:
-            return evaluate(builder, [points[row].at(form.dot.over, first_k + k)], form.lhs)[0]
+        def add_run(number: Index, sums: list[Value]) -> list[Value]:
+            before, length = number * (form.run or 0), Index.of(form.run) if form.run else depth
+
+            def lhs(row: int, k: Index) -> Value:
+                return evaluate(builder, [points[row].at(form.dot.over, first_k + before + k)], form.lhs)[0]
+
+            def prefetch(step: Index) -> None:
+                prefetcher.fetch(start, m_in_block, before + step * tiles.unroll)
+
+            return multiply(builder, sums, lhs, panels, start + before * columns, length, tiles.unroll, prefetch)
 
         zeros = zero_sums(builder, len(rows), columns)
         sums = choose(builder, depth_block, zeros, lambda: [builder.load(waiting, p, target.lanes) for p in places])
-        sums = multiply(
-            builder,
-            sums,
-            lhs,
-            panels,
-            start,
-            depth,
-            tiles.unroll,
-            lambda step: prefetcher.fetch(start, m_in_block, step),
-        )
+        sums = fold(builder, depth // form.run if form.run else 1, sums, add_run)
         for _ in within(builder, depth_block, 0, depth_blocks - 1):
             for place, total in zip(places, sums, strict=True):
                 builder.store(total, waiting, place)
@@ -162,9 +161,9 @@ class _Prefetcher:
         widest = ceil_div(tiles.columns, example(sharing.constant) if isinstance(m, int) else 3)
         self._lines = range(0, widest * tiles.unroll, _FLOATS_PER_CACHE_LINE)
 
-    def fetch(self, start: Index, m_in_block: Index, step: Index) -> None:
+    def fetch(self, start: Index, m_in_block: Index, k: Index) -> None:
         builder, panels, tiles = self._builder, self._panels, self._tiles
-        steps_before = m_in_block // tiles.rows * tiles.k + step * tiles.unroll
+        steps_before = m_in_block // tiles.rows * tiles.k + k
         distance = builder.variable(
             builder.op("arith.muli", builder.index(steps_before), self._part), panels.tensor.size
         )

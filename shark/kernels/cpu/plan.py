@@ -24,6 +24,7 @@ from shark.kernels.cpu.tiles import (
     finish_time,
     fitted_tiles,
     untuned_tiles,
+    within_scratch,
 )
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 from shark.kernels.fusion import fuse, split_k
@@ -83,7 +84,15 @@ def find_groups(graph: Graph, assignment: Assignment, joins: bool = True) -> lis
         form = form_of(output, value)
         if joins and isinstance(form, Contraction) and _rhs(form).as_matrices() and not form.transposed:
             shape = matmuls[form.dot.serial].shape
-            key = (form.lhs, form.batch, form.m, shape.b, shape.m, assignment.settings(form.dot.serial))
+            key = (
+                shape.is_convolution,
+                form.lhs,
+                form.batch,
+                form.m,
+                shape.b,
+                shape.m,
+                assignment.settings(form.dot.serial),
+            )
             group = open_groups.get(key)
             # The joint kernel runs where its first matmul did, so all that it reads must exist by then.
             if group and len(group) < _MAX_SIDE_BY_SIDE:
@@ -161,11 +170,14 @@ class Planner:
             tiles = untuned_tiles(
                 problem, self._target, self._threads, best_register_tiles(problem, self._target, columns)[0]
             )
+        if first.run and tiles.k % first.run:
+            tiles = within_scratch(dataclasses.replace(tiles, k=max(1, tiles.k // first.run) * first.run), problem)
+            notes += [f"K tile rounded to whole runs of {first.run}"] * bool(choice)
         panels = self._pack([_rhs(form) for form in forms], tiles.columns)
         shape = group.joint_shape or group.matmuls[0].shape
         row = _row(shape, tiles, group, choices, notes, parts)
         if len(forms) > 1:
-            row = dataclasses.replace(row, op=f"{len(forms)} matmuls as one")
+            row = dataclasses.replace(row, op=f"{len(forms)} {'convs' if shape.is_convolution else 'matmuls'} as one")
         self._record(shape, tiles, parts, first.transposed)
         self._add_kernel(matmul_kernel(forms, panels, tiles, self._target), row)
         for output, value in sums.items():

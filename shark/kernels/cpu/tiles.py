@@ -117,7 +117,7 @@ def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: 
     shares = {even_share(panels, share, 1) for share in range(1, 17)}
     batch, m, share = min(itertools.product(sorted(batches), sorted(heights), sorted(shares)), key=cost)
     n = share * columns
-    return _within_scratch(Tiles(batch, m, n, k, rows, columns, 2), problem)
+    return within_scratch(Tiles(batch, m, n, k, rows, columns, 2), problem)
 
 
 def fitted_tiles(
@@ -151,7 +151,7 @@ def fitted_tiles(
         tiles = dataclasses.replace(
             tiles, batch=batch, m=m, n=n, k=problem.k if "k" in problem.dynamic else min(k, problem.k)
         )
-        tiles = _within_scratch(tiles, problem)
+        tiles = within_scratch(tiles, problem)
         if asked != (tiles.batch, tiles.m, tiles.n, tiles.k):
             notes.append(f"tile {_spelt(entry.work_group_tile_sizes)} fitted to the op and the vector tile")
     return tiles, notes
@@ -168,7 +168,7 @@ def entry_for(tiles: Tiles, is_batched: bool, split_k: int = 1, transposed: bool
     )
 
 
-def _within_scratch(tiles: Tiles, problem: Problem) -> Tiles:
+def within_scratch(tiles: Tiles, problem: Problem) -> Tiles:
     """Sums that wait for the next block of K are kept in the worker's scratch memory."""
     capacity = WORKER_SCRATCH_BYTES // 8
     if tiles.k >= problem.k or (tiles.m + tiles.rows) * tiles.n <= capacity:

@@ -2,16 +2,34 @@
 
 from shark.graph.expr import Tensor, const
 from shark.graph.index import Index
+from shark.iree_utils import Compiler
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder
 from shark.kernels.cpu.loops import fold
+from shark.runtime.devices import Device
+from shark.runtime.dispatches import Dispatches
+from shark.runtime.executable import Executable
+from shark.runtime.session import Session
+from shark.runtime.signature import Signature
+from shark.runtime.tensors import TensorSpec
+from shark.runtime.weights import Weights
 from shark.targets import CpuTarget
 
 _STEPS = 200_000
 _CHAINS = 12  # independent ones: more than any core has in flight, and few enough for the registers
 
 
-def peak_module(target: CpuTarget, threads: int) -> tuple[str, int, int]:
+def peak_flops(compiler: Compiler, device: Device) -> float | None:
+    if not isinstance(compiler.target, CpuTarget):
+        return None
+    text, size, operations = _module(compiler.target, device.threads)
+    signature, weights = Signature.flat([], [TensorSpec((size,), "float32")]), Weights.snapshot([], {}, {})
+    binary = compiler.finish(text.encode(), "input")
+    session = Session(Executable(binary, "main", weights, signature, compiler.target, Dispatches()), device)
+    return operations / min(session.seconds([]) for _ in range(50))
+
+
+def _module(target: CpuTarget, threads: int) -> tuple[str, int, int]:
     """A module whose `main` takes nothing, the size of its result, and the operations that it does."""
     groups, lanes = 4 * threads, target.lanes
     output = Tensor(groups * _CHAINS * lanes, "f32")

@@ -1,0 +1,75 @@
+import keras
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_close, cpu_entry, matches_torch, normal, ops
+from torch import nn
+
+import shark
+
+
+@st.composite
+def layers(draw, channels, dimensions):
+    groups = draw(st.sampled_from([g for g in (1, 1, 1, 2, channels) if channels % g == 0]))
+    width = groups * draw(st.integers(1, 1 if groups == channels else 20))
+    size, stride, dilation = draw(st.integers(1, 3)), draw(st.sampled_from([1, 1, 2])), draw(st.sampled_from([1, 1, 2]))
+    convolution, norm, pool = (getattr(nn, f"{name}{dimensions}d") for name in ("Conv", "BatchNorm", "MaxPool"))
+    after = draw(st.sampled_from([nn.ReLU(), norm(width), pool(3, 2, 1), nn.GroupNorm(1, width), nn.Softmax(1)]))
+    return width, [
+        convolution(channels, width, size, stride, draw(st.integers(size - 1, 2)) * dilation, dilation, groups),
+        after,
+    ]
+
+
+@settings(max_examples=4)
+@given(st.data(), st.sampled_from([1, 2]))
+def test_random_stacks_match_float64(arch, data, dimensions):
+    torch.manual_seed(0)
+    channels, stack = data.draw(st.integers(1, 6)), []
+    x = normal(data.draw(st.integers(1, 2)), channels, *(data.draw(st.integers(5, 14)) for _ in range(dimensions)))
+    for _ in range(3):
+        channels, more = data.draw(layers(channels, dimensions))
+        stack += more
+    model = nn.Sequential(*stack).eval()
+    actual = shark.SharkRunner(model, (x,), target=arch, verify=False)(x)
+    assert_close(actual, model.double()(torch.as_tensor(x).double()).detach(), 2e-5)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = (
+            nn.Conv2d(3, 24, 3, padding=1),
+            nn.Conv2d(24, 24, 3, padding=1),
+            nn.Conv2d(24, 24, 1),
+        )
+        self.norm = nn.BatchNorm2d(24).eval()
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        return (self.norm(self.third(self.second(x))) + x).relu().mean((2, 3))
+
+
+def test_a_residual_block_is_fused_and_can_be_tuned(write_config):
+    config = write_config(cpu_entry([20, 16, 80], [5, 16, 2], match={"op": "conv", "k": 216}))
+    runner = matches_torch(Residual(), normal(2, 3, 9, 7), model_config_path=config)
+    assert ops(runner) == ["elementwise", "conv", "elementwise", "conv", "conv", "rows"]
+    (row,) = (row for row in runner.dispatches if row.entries)
+    # Channels last, a row of the window is one run of 3 x 24.
+    assert (row.shape, row.work_group_tile_sizes) == ("126x24x216", (20, 16, 72))
+
+
+def test_dynamic_sizes():
+    model, axes = Residual(), ({0: "batch", 2: "height", 3: "width"},)
+    runner = shark.SharkRunner(model, (normal(2, 3, 9, 7),), dynamic_shapes=axes)
+    x = torch.as_tensor(normal(3, 3, 4, 21))
+    assert_close(runner(x), model(x).detach())
+
+
+@pytest.mark.parametrize(
+    "layer", [keras.layers.Conv2D(20, 3, 2, "same"), keras.layers.DepthwiseConv2D(3, padding="same")]
+)
+def test_keras_convolutions(layer):
+    runner = shark.SharkRunner(keras.Sequential([keras.Input((9, 8, 12)), layer]), (normal(2, 9, 8, 12),))
+    assert runner.relative_error < 1e-5 and {row.source for row in runner.dispatches} == {"untuned"}
