@@ -81,8 +81,9 @@ def evaluate(builder: Builder, points: Sequence[Point], root: Expr) -> list[Valu
 
 def hoist(builder: Builder, points: Sequence[Point], root: Expr, var: Var) -> None:
     """Evaluates the parts of `root` that a loop over `var` does not change."""
-    for node in walk(root, opaque=lambda node: var not in node.variables):
-        if var not in node.variables:
+    looping = {var, *(node.over for node in walk(root) if isinstance(node, Reduce))}
+    for node in walk(root, opaque=lambda node: looping.isdisjoint(node.variables)):
+        if looping.isdisjoint(node.variables):
             evaluate(builder, points, node)
 
 
