@@ -36,6 +36,7 @@ class IndexCheck:
     # and is the last of the values returned.
     sizes: tuple[int, ...]
     op: str
+    problem: str = ""  # If there is one, the values are flags that are set where it arose.
 
     def enforce(self, indices: Array) -> None:
         sizes = self.sizes or (int(indices[-1]),)
@@ -43,6 +44,8 @@ class IndexCheck:
         limits = np.array(sizes) if len(sizes) > 1 else sizes[0]
         outside = (indices < -limits * self.wraps) | (indices >= limits)
         if outside.any():
+            if self.problem:
+                raise InputError(f"{self.problem}, in {self.op}. Check the values that the model is given.")
             size = " x ".join(map(str, sizes))
             raise InputError(
                 f"Index {np.extract(outside, indices)[0]} is out of range for {self.op}, "
