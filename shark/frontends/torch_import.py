@@ -1,19 +1,21 @@
 """An exported program in the torch dialect, through torch-mlir's importer as IREE bundles it."""
 
 import dataclasses
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from iree.compiler import ir
-from iree.compiler.extras.fx_importer import FxImporter, FxImporterHooks
+from iree.compiler.extras.fx_importer import SYMBOLIC_TORCH_OPS, FxImporter, FxImporterHooks
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
 from shark.errors import CompileError, ModelError
-from shark.frontends import torch_indices, torch_rewrites, torch_shapes, torch_state
-from shark.frontends.calls import at, user_line
+from shark.frontends import torch_edges, torch_indices, torch_rewrites, torch_shapes, torch_state
+from shark.frontends.calls import user_line
 from shark.frontends.functions import weight_as
-from shark.iree_utils import Compiler, operations, serialize, source_line
+from shark.iree_utils import Compiler, serialize
 from shark.runtime.signature import IndexCheck
 from shark.runtime.tensors import Array, TensorSpec, to_numpy
 
@@ -33,9 +35,9 @@ class Imported:
 
 def import_exported(exported: Any, compiler: Compiler) -> Imported:
     """Decomposes the ops that torch-mlir does not know or cannot lower, until none is left."""
-    table = torch_rewrites.decompositions()
+    table, tried = torch_rewrites.decompositions(), set[Any]()
     while True:
-        decomposed = exported.run_decompositions(table)
+        decomposed = _remove_effect_tokens(exported.run_decompositions(table))
         graph = decomposed.graph
         _keep_user_lines(graph)
         torch_shapes.drop_assertions(graph)
@@ -45,36 +47,64 @@ def import_exported(exported: Any, compiler: Compiler) -> Imported:
         torch_rewrites.rewrite(decomposed)
         checks = torch_indices.guard_indices(decomposed)
         hooks = _WeightHooks()
-        importer = FxImporter(context=ir.Context(), hooks=hooks)
-        hooks.module = importer.module
-        importer.import_program(decomposed)
-        unknown = {op.attributes["name"].value: op for op in operations(importer.module, "torch.operator")}
-        if not unknown:
+        failing = [node for node in graph.nodes if _is_unknown(node.target)]
+        failing = failing or _curable([node for node in graph.nodes if torch_edges.reads_nothing(node)], tried)
+        if not failing:
+            importer = FxImporter(context=ir.Context(), hooks=hooks)
+            hooks.module = importer.module
+            importer.import_program(decomposed)
             source = serialize(importer.module)
-            if rules := _rules_for_unlowered(source, compiler, table):
-                table |= rules
-                continue
+            failing = _unlowered(graph, source, compiler, tried)
+        if not failing:
             state = {f"state{number}": tensor for number, tensor in enumerate(changed.values())}
             weights = hooks.weights | {name: to_numpy(tensor) for name, tensor in state.items()}
             return Imported(source, weights, state, written, outputs, checks)
-        for name, op in unknown.items():
-            target, rule = torch_rewrites.decomposition_of(name)
-            if rule is None or target in table:
+        for node in failing:
+            if not _curable([node], tried):
                 raise ModelError(
-                    f"The op {name.removeprefix('torch.')}{at(source_line(op.location))} is not supported. "
+                    f"The op {torch_indices.origin(node)} is not supported{_detail(node)}. "
                     "Express it with other PyTorch ops."
                 )
-            table[target] = rule
+        for op in {node.target for node in failing}:
+            table[op] = torch_rewrites.with_fallback(op, table.get(op))
+            tried.add(op)
 
 
-def _rules_for_unlowered(source: bytes, compiler: Compiler, table: dict[Any, Any]) -> dict[Any, Any]:
+def _curable(nodes: list[Any], tried: set[Any]) -> list[Any]:
+    return [node for node in nodes if node.target not in tried and torch_rewrites.fallback(node.target)]
+
+
+def _detail(node: Any) -> str:
+    values = (each.meta.get("val") for each in node.all_input_nodes)
+    operands = [f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in values if torch.is_tensor(x)]
+    return f": it needs {node.target} of {', '.join(operands) or 'constants'}"
+
+
+@functools.cache
+def _is_unknown(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or op in SYMBOLIC_TORCH_OPS:
+        return False
+    if op.namespace == "prims" or op == torch.ops.aten.as_strided.default:
+        return True
+    return not FxImporter().module.context.is_registered_operation(_name_of(op))
+
+
+def _name_of(op: Any) -> str:
+    return f"torch.{op}".removesuffix(".default")
+
+
+def _unlowered(graph: Any, source: bytes, compiler: Compiler, tried: set[Any]) -> list[Any]:
     """Lowers on trial. The compile cache keeps a success, and a failure without a cure is met again later."""
     try:
         dataclasses.replace(compiler, reproduces=False).advance(source, None, "input")
     except CompileError as error:
-        found = (torch_rewrites.decomposition_of(name) for name in re.findall(r"'(torch\.aten\.[\w.]+)'", str(error)))
-        return {target: rule for target, rule in found if rule and target not in table}
-    return {}
+        # Many errors name only a constant of the op that is left, and then all unusual ops are suspects.
+        named = [node for node in graph.nodes if f"'{_name_of(node.target)}'" in str(error)]
+        suspects = _curable(
+            [node for node in graph.nodes if torch.Tag.core not in getattr(node.target, "tags", ())], tried
+        )
+        return named or [node for node in suspects if node.target.overloadpacket not in torch_rewrites.KEPT] or suspects
+    return []
 
 
 def _keep_user_lines(graph: Any) -> None:
@@ -92,7 +122,7 @@ def _keep_user_lines(graph: Any) -> None:
 
 def _refuse_unpredictable(graph: Any) -> None:
     for node in graph.nodes:
-        where = f"{node.target}{at(node.meta['user_line'])}"
+        where = torch_indices.origin(node)
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             raise ModelError(
                 f"The model draws random numbers ({where}). "

@@ -1,14 +1,51 @@
 """Rewrites of an exported graph, for ops that IREE would refuse or compute differently from PyTorch."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 
-aten = torch.ops.aten
-Rule = Callable[..., Any]
+from shark.frontends import (
+    torch_arithmetic,
+    torch_edges,
+    torch_elementary,
+    torch_fourier,
+    torch_linalg,
+    torch_ordering,
+    torch_pooling,
+    torch_scatters,
+    torch_shaping,
+    torch_special,
+)
+from shark.frontends.torch_rules import Rule, aten
+
+# torch-mlir lowers these to the forms that the generated kernels match, or with fewer views of dynamic sizes.
+KEPT = {
+    *(aten.linear, aten.matmul, aten.layer_norm, aten.gelu, aten.softmax, aten.log_softmax, aten.embedding),
+    *(aten.reshape, aten.flatten, aten.unflatten, aten.transpose, aten.t, aten.arange),
+}
+
+_RULE_MODULES = (
+    torch_arithmetic,
+    torch_elementary,
+    torch_fourier,
+    torch_linalg,
+    torch_ordering,
+    torch_pooling,
+    torch_scatters,
+    torch_shaping,
+    torch_special,
+)
+
+# These import without complaint, and then fail or go wrong in IREE.
+_MISCOMPUTED = [
+    aten._native_batch_norm_legit_no_training,
+    aten._native_batch_norm_legit,
+    aten.linalg_vector_norm,
+    aten.upsample_bilinear2d,
+]
 
 
 def _attention(
@@ -46,21 +83,54 @@ def _repeat_heads(x: Any, heads: int) -> Any:
 
 
 def decompositions() -> dict[Any, Rule]:
-    """The ops that import without complaint, and then fail or go wrong in IREE."""
-    return {
-        **get_decompositions([aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]),
-        aten.scaled_dot_product_attention.default: _attention,
-        aten.__and__.Tensor: torch.bitwise_and,
-        aten.__or__.Tensor: torch.bitwise_or,
-    }
+    """Takes every op that is not kept to PyTorch's core set, which is the part that torch-mlir lowers best."""
+    table = {op: rule for op, rule in _core().items() if op.overloadpacket not in KEPT}
+    table |= get_decompositions(_MISCOMPUTED)
+    table[aten.scaled_dot_product_attention.default] = _attention
+    entered: set[Rule] = set()
+    for module in _RULE_MODULES:
+        table |= {op: _outermost(rule, entered, skips_empty=True) for op, rule in module.RULES.items()}
+    return table
 
 
-def decomposition_of(name: str) -> tuple[Any, Rule | None]:
-    """PyTorch's own rule for an op that torch-mlir names like `torch.aten.lstm.input`."""
-    _, namespace, op, *overload = name.split(".")
-    target = getattr(getattr(getattr(torch.ops, namespace), op), overload[0] if overload else "default")
-    core = torch.export.default_decompositions()
-    return target, core[target] if target in core else get_decompositions([target]).get(target)
+@functools.cache
+def _core() -> dict[Any, Rule]:
+    return {op: rule for op, rule in torch.export.default_decompositions().items() if hasattr(op, "overloadpacket")}
+
+
+def _outermost(rule: Rule, entered: set[Rule], skips_empty: bool = False) -> Rule:
+    """Leaves an op alone inside its own rule, and where `torch_edges` removes it."""
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if rule in entered or (skips_empty and torch_edges.is_empty(args[0])):
+            return NotImplemented
+        entered.add(rule)
+        try:
+            return rule(*args, **kwargs)
+        finally:
+            entered.remove(rule)
+
+    return guarded
+
+
+def fallback(op: Any) -> Rule | None:
+    """PyTorch's own rule for an op. These lead to its primitives, which lead back to the simplest ops."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    rule: Rule | None = getattr(op, "impl_aten", None) or _core().get(op) or get_decompositions([op]).get(op)
+    return rule
+
+
+def with_fallback(op: Any, first: Rule | None) -> Rule:
+    second = fallback(op)
+    assert second
+    last = _outermost(second, set())
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        result = first(*args, **kwargs) if first else NotImplemented
+        return last(*args, **kwargs) if result is NotImplemented else result
+
+    return rule
 
 
 _COMPARISONS = {op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)}
@@ -68,13 +138,21 @@ _COMPARISONS = {op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt
 
 def rewrite(exported: Any) -> None:
     """The rewrites that come after decomposition."""
-    _round_compared_numbers(exported.graph)
+    torch_edges.simplify(exported.graph)
+    _convert_numbers(exported.graph)
 
 
-def _round_compared_numbers(graph: Any) -> None:
-    """PyTorch rounds a number to the tensor's type before it compares them, and torch-mlir does not."""
+def _convert_numbers(graph: Any) -> None:
+    """PyTorch gives a number and a tensor one type before it compares or fills, and torch-mlir does not."""
     for node in graph.nodes:
-        if node.target in _COMPARISONS and isinstance(node.args[1], float):
-            dtype = node.args[0].meta["val"].dtype
-            if dtype.is_floating_point:
-                node.update_arg(1, torch.tensor(node.args[1], dtype=torch.float64).to(dtype).item())
+        if node.target in _COMPARISONS and isinstance(node.args[1], int | float):
+            values = node.args[0].meta["val"]
+            dtype = torch.result_type(values, node.args[1])
+            if dtype != values.dtype:
+                node.update_arg(0, torch_edges.insert(node, aten._to_copy.default, node.args[0], dtype=dtype))
+        elif node.target in (aten.full.default, aten.full_like.default) and isinstance(node.args[1], int | float):
+            dtype = node.meta["val"].dtype
+        else:
+            continue
+        if dtype.is_floating_point or dtype == torch.bool:
+            node.update_arg(1, torch.tensor(node.args[1], dtype=torch.float64).to(dtype).item())
