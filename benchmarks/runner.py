@@ -3,6 +3,7 @@
 python benchmarks/runner.py
 """
 
+import ctypes
 import functools
 import gc
 import os
@@ -23,6 +24,7 @@ from shark.verify import relative_error
 
 def resident_bytes():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # What the dropped model left free is not the runner's.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

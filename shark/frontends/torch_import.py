@@ -2,18 +2,16 @@
 
 import dataclasses
 import functools
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from iree.compiler import ir
-from iree.compiler.extras.fx_importer import SYMBOLIC_TORCH_OPS, FxImporter, FxImporterHooks
+from iree.compiler.extras.fx_importer import SYMBOLIC_TORCH_OPS, ContextCache, FxImporter, FxImporterHooks
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
 from shark.errors import CompileError, ModelError
-from shark.frontends import torch_edges, torch_indices, torch_rewrites, torch_shapes, torch_state
-from shark.frontends.calls import user_line
+from shark.frontends import torch_edges, torch_indices, torch_locations, torch_rewrites, torch_shapes, torch_state
 from shark.frontends.functions import weight_as
 from shark.iree_utils import Compiler, serialize
 from shark.runtime.signature import IndexCheck
@@ -39,7 +37,7 @@ def import_exported(exported: Any, compiler: Compiler) -> Imported:
     while True:
         decomposed = _remove_effect_tokens(exported.run_decompositions(table))
         graph = decomposed.graph
-        _keep_user_lines(graph)
+        torch_locations.keep_user_lines(graph)
         torch_shapes.drop_assertions(graph)
         _refuse_unpredictable(graph)
         changed, written = torch_state.expose_mutations(decomposed)
@@ -52,6 +50,7 @@ def import_exported(exported: Any, compiler: Compiler) -> Imported:
         if not failing:
             importer = FxImporter(context=ir.Context(), hooks=hooks)
             hooks.module = importer.module
+            importer._cc = _Contexts(importer._c, py_attr_tracker=importer._py_attr_tracker)
             importer.import_program(decomposed)
             source = serialize(importer.module)
             failing = _unlowered(graph, source, compiler, tried)
@@ -107,19 +106,6 @@ def _unlowered(graph: Any, source: bytes, compiler: Compiler, tried: set[Any]) -
     return []
 
 
-def _keep_user_lines(graph: Any) -> None:
-    """The importer locates an op at the first frame of its trace, which should be the model's own line."""
-    lines: dict[str, tuple[str, int] | None] = {}
-    for node in graph.nodes:
-        trace = node.meta.pop("stack_trace", None) or ""
-        if trace not in lines:
-            frames = re.findall(r'File "([^"]+)", line (\d+)', trace)
-            lines[trace] = user_line((file, int(line)) for file, line in frames)
-        node.meta["user_line"] = place = lines[trace]
-        if place:
-            node.meta["stack_trace"] = f'File "{place[0]}", line {place[1]}, in forward'
-
-
 def _refuse_unpredictable(graph: Any) -> None:
     for node in graph.nodes:
         where = torch_indices.origin(node)
@@ -133,6 +119,11 @@ def _refuse_unpredictable(graph: Any) -> None:
                 f"The model takes a size or a Python number from its data ({where}). "
                 "Keep it in a tensor of a fixed shape, with torch.where for example."
             )
+
+
+class _Contexts(ContextCache):  # type: ignore[misc]
+    def get_node_location(self, node: Any) -> ir.Location:
+        return torch_locations.location_of(node, self._c)
 
 
 class _WeightHooks(FxImporterHooks):  # type: ignore[misc]
