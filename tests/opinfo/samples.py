@@ -60,6 +60,7 @@ def judge(name, seed=0):
             actual = [*shark.SharkRunner(model, model.inputs(), verify=False, threads=1)(*given), *given]
         except shark.SharkError as error:
             return "refused", f"{type(error).__name__}: {error}"
+    actual = list(map(torch.as_tensor, actual))  # A call without inputs returns NumPy's arrays.
     try:
         torch.testing.assert_close(actual, expected, rtol=RTOL, atol=ATOL, equal_nan=True)
         for ours, theirs in zip(actual, expected, strict=True):
