@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python -m shark.examples.shark_inference.minilm_tf --device=cpu --model_config_path=tuned_configs/minilm_cpu_config.json
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 -q
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

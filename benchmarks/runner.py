@@ -7,7 +7,6 @@ import ctypes
 import functools
 import gc
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -38,13 +37,15 @@ def memory(frontend, weight_bytes):
 
 
 def loading(runner):
-    code = "import shark, sys, time; t = time.perf_counter(); shark.load(sys.argv[1]); print(time.perf_counter() - t)"
+    code = (
+        "import sys; from time import perf_counter as now; start = now(); from shark import load; imported = now(); "
+        "load(sys.argv[1]); print(imported - start, now() - imported)"
+    )
     with tempfile.TemporaryDirectory() as folder:
         runner.save(f"{folder}/model.shark")
-        times = [
-            float(subprocess.check_output([sys.executable, "-c", code, f"{folder}/model.shark"])) for _ in range(5)
-        ]
-    print(f"shark.load in a new process, imports included: {statistics.median(times):.2f} s")
+        outputs = [subprocess.check_output([sys.executable, "-c", code, f"{folder}/model.shark"]) for _ in range(5)]
+    importing, reading = np.median([list(map(float, output.split())) for output in outputs], axis=0)
+    print(f"shark.load in a new process: {reading:.2f} s, after {importing:.2f} s of imports")
 
 
 def dynamic_against_static(model, dynamic):

@@ -118,3 +118,9 @@ def test_tensorflow_specialises_with_shared_weights_and_a_bounded_cache(monkeypa
         runner(normal(3, 41))
     with pytest.raises(shark.SharkError, match="cannot be saved"):
         runner.save(tmp_path / "model.shark")
+
+
+def test_a_softmax_of_large_products_does_not_overflow():
+    model, inputs = Function(lambda x, y: (x[:, None] * y).softmax(-1)), (normal(5) * 1e12, normal(20, seed=1))
+    runner = shark.SharkRunner(model, inputs, verify=False, dynamic_shapes=({0: "m"}, {0: "n"}))
+    assert_close(runner.forward(inputs), model(*map(torch.as_tensor, inputs)))

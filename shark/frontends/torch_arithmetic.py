@@ -79,8 +79,12 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
 
 def _real_power(base: Any, exponent: Any) -> Any:
     """IREE takes a logarithm, which gives NaN for 0 ** 0 and the like."""
-    if not torch.is_tensor(exponent) or torch.result_type(base, exponent).is_complex:
+    if torch.result_type(base, exponent).is_complex:
         return NotImplemented
+    if not torch.is_tensor(exponent):
+        if not isinstance(exponent, float) or exponent.is_integer() or abs(exponent) == 0.5:
+            return NotImplemented
+        return torch.where(base == -math.inf, math.inf, base) ** exponent
     base, exponent = promoted(base, exponent)
     size = torch.where((exponent == 0) | (base.abs() == 1), 1, base.abs() ** exponent)
     is_whole = exponent == exponent.floor()

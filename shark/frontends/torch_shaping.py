@@ -1,5 +1,6 @@
 """Rules for views, conversions and other plain ops, in the forms that torch-mlir lacks or gets wrong."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,11 @@ def _squeeze(x: Any, dims: Sequence[int] | int) -> Any:
 
 @RULES.of(aten.arange.default, aten.arange.start, aten.arange.start_step)
 def _arange(*bounds: Any, dtype: Any = None, **layout: Any) -> Any:
+    is_real = any(isinstance(bound, float) for bound in bounds) and all(isinstance(b, int | float) for b in bounds)
+    if is_real and dtype in (None, torch.float32, torch.float16, torch.bfloat16):
+        # torch-mlir counts in f64, which IREE cannot hoist out of the program.
+        start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        return (torch.arange(math.ceil((end - start) / step)).float() * step + start).to(dtype or torch.float32)
     return torch.arange(*bounds).to(dtype) if dtype in (torch.int8, torch.uint8) else NotImplemented
 
 

@@ -120,7 +120,11 @@ class _Fusion:
         if form is None or isinstance(form, Attention):
             return None
         # Such a transpose is better done by the store of the kernel before.
-        if isinstance(form, Contraction) and form.lhs.offset.stride(form.dot.over) is None:
+        if (
+            isinstance(form, Contraction)
+            and form.lhs.offset.stride(form.dot.over) is None
+            and not find(Dot, definition)
+        ):
             was = form_of(reader, value)
             return fused if isinstance(was, Contraction) and was.lhs.offset.stride(was.dot.over) is None else None
         return fused

@@ -7,9 +7,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from shark.graph.expr import Const, Expr, Op, apply, const, transform, walk
+from shark.graph.expr import Const, Expr, Op, Reduce, apply, const, transform, walk
 
 FMA = "llvm.intr.fmuladd"  # Unlike math.fma, it needs no library call on a CPU without the instruction.
+
+ROUNDED = "llvm.arithmetic.fence"  # Its operand is not contracted with what follows.
 
 _GREATER, _LESS = 2, 4  # arith.cmpf's predicates
 
@@ -104,4 +106,12 @@ def lower(root: Expr) -> Expr:
                 # A product that is also used elsewhere must round the same way in both places.
                 if isinstance(product, Op) and product.name == "arith.mulf" and uses[product] == 1:
                     done[node] = apply(FMA, *done[product].operands, done[other])
+        if isinstance(node, Op) and node.name == "arith.subf" and _is_from_maximum(node.arguments[1]):
+            # Unrounded, a large product could exceed its own maximum by enough for a softmax to overflow.
+            done[node] = apply(node.name, apply(ROUNDED, done[node].operands[0]), done[node].operands[1])
     return transform(done[root], _lower_op)
+
+
+def _is_from_maximum(value: Expr) -> bool:
+    outermost = walk(value, opaque=lambda node: isinstance(node, Reduce))
+    return any(isinstance(node, Reduce) and "max" in node.combiner for node in outermost)

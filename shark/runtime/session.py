@@ -43,6 +43,10 @@ class Session:
         signature = self._signature
         if signature.written and (fixed := [p for p in signature.written if not arrays[p].flags.writeable]):
             raise InputError(f"The model writes to {signature.input_names[fixed[0]]}, which is read-only. Pass a copy.")
+        for place in signature.written:
+            if any(other != place and np.shares_memory(arrays[place], each) for other, each in enumerate(arrays)):
+                name = signature.input_names[place]
+                raise InputError(f"The model writes to {name}, which shares memory with another input. Pass a copy.")
         with self._lock:
             try:
                 arguments = self._arguments(arrays)

@@ -34,7 +34,9 @@ def test_weights_are_a_snapshot():
 
 def test_ops_without_a_generated_kernel_go_to_iree():
     layers = [torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.MaxPool2d(2), torch.nn.Flatten()]
-    runner = matches_torch(torch.nn.Sequential(*layers, torch.nn.Linear(36, 5)).eval(), normal(2, 3, 8, 8))
+    runner = matches_torch(
+        torch.nn.Sequential(*layers, torch.nn.Linear(36, 5), Function(lambda x: x.cumsum(1))).eval(), normal(2, 3, 8, 8)
+    )
     assert {row.source for row in runner.dispatches} == {"IREE", "untuned"}
 
 

@@ -115,4 +115,4 @@ def test_a_build_for_another_gpu_is_refused(lavapipe):
         shark.SharkRunner(case.model, case.inputs, "vulkan", target="ampere")
     built = shark.SharkRunner(case.model, case.inputs, "vulkan", target="ampere", compile_only=True)
     with pytest.raises(shark.DeviceError, match="cannot run ampere"):
-        CompiledModel(built.executable, Device.parse("vulkan"))
+        CompiledModel(built.executable, built._source, Device.parse("vulkan"))

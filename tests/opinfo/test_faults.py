@@ -135,3 +135,10 @@ def test_every_op_that_takes_indices_checks_them():
         for bad in (4, -5, 2**40, *(() if name in ("take", "index_fill", "index_put") else (-1,))):
             with pytest.raises(shark.InputError, match=rf"Index {bad} is out of range for aten.{name}.*support.py"):
                 runner(x, *good[:place], torch.tensor([0, bad]), *good[place + 1 :])
+
+
+def test_ranges_and_powers_with_fractions():
+    def function(x):
+        return x**1.7, x**-0.3, torch.arange(0, 40, 0.1), torch.arange(30.5), torch.arange(9.0, -20, -1.5).half()
+
+    agrees(function, torch.tensor([-math.inf, -2, 0, 3, math.inf]))

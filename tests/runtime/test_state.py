@@ -78,3 +78,11 @@ def test_state_in_a_plain_attribute_is_refused(start):
     with pytest.raises(shark.ModelError, match="'count'"):
         shark.SharkRunner(model, (normal(3),), verify=False)
     assert model.count == 0
+
+
+def test_a_written_input_may_not_overlap_another():
+    x = np.ones(4, np.float32)
+    runner = shark.SharkRunner(Function(lambda a, b: a.mul_(2) + b), (x[:2], x[2:]))
+    assert runner(x[:2], x[2:]).tolist() == [3, 3]
+    with pytest.raises(shark.InputError, match="shares memory"):
+        runner(x[:2], x[1:3])

@@ -9,6 +9,7 @@ from shark.graph.expr import IDENTITIES, Const, Expr, Gather, Load, Op, Position
 from shark.graph.index import Index, Var
 from shark.kernels.cpu.builder import Builder, Value
 from shark.kernels.cpu.loops import Piece, block, count_of, fold, within
+from shark.kernels.vector_math import ROUNDED
 
 # Longer sums restart their accumulators, so that rounding errors grow slowly.
 SUM_CHUNK = 512
@@ -123,6 +124,9 @@ def _evaluate_node(builder: Builder, point: Point, node: Expr) -> Value:
     if isinstance(node, Gather):
         return _gather(builder, point, node, operands)
     assert isinstance(node, Op)
+    if node.name == ROUNDED:
+        call = f'intrin = "{ROUNDED}", op_bundle_sizes = array<i32>, operandSegmentSizes = array<i32: 1, 0>'
+        return builder.op("llvm.call_intrinsic", *operands, attributes=call)
     attributes = "" if node.predicate is None else f"predicate = {node.predicate}"
     return builder.op(node.name, *operands, dtype=node.dtype, attributes=attributes)
 
