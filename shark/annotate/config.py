@@ -18,6 +18,8 @@ Size = Annotated[StrictInt, Field(ge=1)]
 Tile = Annotated[StrictInt, Field(ge=1, le=MAX_TILE)]
 Pipeline = Literal["CPU", "GPU", "GPU_TENSORCORE", "SPIRVCooperativeMatrixVectorize", "SPIRVMatmulPromoteVectorize"]
 
+Precision = Literal["f32", "tf32", "f16", "bf16", "int16", "int8"]
+
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -55,6 +57,7 @@ class Entry(_Section):
     vector_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=4)] | None = None
     pipeline_depth: Annotated[StrictInt, Field(ge=0, le=64)] | None = None
     split_k: Tile = 1
+    precision: Precision | None = None  # of the operands. Sums are at least 32 bits wide.
     # These three are for the SPIR-V pipelines.
     parallel_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=3)] | None = None
     subgroup_size: Tile | None = None

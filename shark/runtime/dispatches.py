@@ -19,12 +19,16 @@ class Dispatch:
     vector_tile_sizes: tuple[int, ...] = ()
     pipeline_depth: int | None = None
     split_k: int = 1
-    narrowed: bool = False  # computed in a narrower type than the model's
+    precision: str = ""  # of the operands, where it is narrower than the model's
     notes: tuple[str, ...] = ()  # what was adapted to the device
     flops: int = 0  # of its matmuls, for the example inputs
     location: str = ""  # the line of the model, where it is known
     layer: str = ""
     kernel: str = ""  # its name in the binary
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.precision)
 
 
 _HEADINGS = (
@@ -37,6 +41,7 @@ _HEADINGS = (
     "vector",
     "depth",
     "split_k",
+    "precision",
     "from",
     "notes",
 )
@@ -76,6 +81,7 @@ def _cells(row: Dispatch) -> tuple[str, ...]:
         *("x".join(map(str, size)) for size in sizes),
         "" if row.pipeline_depth is None else str(row.pipeline_depth),
         str(row.split_k) if row.split_k > 1 else "",
+        row.precision,
         row.source,
         "; ".join(row.notes),
     )

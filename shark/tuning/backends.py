@@ -111,9 +111,11 @@ class Cluster:
     def measure(self, contests: Sequence[Contest]) -> list[list[Outcome]]:
         ray, done = self._ray, {}
         for attempt in range(_ATTEMPTS):
+            # With no other host to turn to, a worker that is restarting is waited for, however slowly it starts.
+            retries = 2 if self.lanes > 1 else -1
             calls = {
                 number: self._actors[(number + attempt) % self.lanes]
-                .measure.options(max_task_retries=2)
+                .measure.options(max_task_retries=retries)
                 .remote(self._arguments, contest)
                 for number, contest in enumerate(contests)
                 if number not in done

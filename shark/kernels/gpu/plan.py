@@ -47,7 +47,7 @@ def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan
                 work_group_sizes=schedule.threads,
                 pipeline_depth=schedule.depth,
                 split_k=schedule.split_k,
-                narrowed=schedule.operand_type != shape.dtype,
+                precision=schedule.operand_type if schedule.operand_type != shape.dtype else "",
                 notes=schedule.notes,
             )
             plan.entries.setdefault(shape, []).append(choice.entry)
