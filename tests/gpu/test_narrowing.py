@@ -9,7 +9,11 @@ from gpu.simulated import SimulatedCuda
 from support import Function, assert_close, gpu_entry, normal
 
 import shark
+from shark.graph.read import read_graph
+from shark.iree_utils import parse
 from shark.kernels.gpu import plan
+from shark.kernels.gpu.narrowing import narrow_entries
+from shark.targets import TARGETS
 from shark.verify import relative_error
 
 ENTRY = gpu_entry("GPU_TENSORCORE", [16, 32, 16], [32, 1, 1], match={"k": 32})
@@ -32,6 +36,30 @@ def test_only_the_entry_that_asks_is_narrowed(write_config):
     narrowed, *others = map(relative_error, cuda.forward((X,)), (X.astype(np.float64) @ each for each in weights))
     assert 1e-5 < narrowed < 1e-3
     assert max(others) < 1e-6
+
+
+def default_entries(m, n, k, device="cuda", arch="sm_80"):
+    a, b, c = (f"tensor<{rows}x{columns}xf32>" for rows, columns in ((m, k), (k, n), (m, n)))
+    module = parse(f"""func.func @main(%a: {a}, %b: {b}, %c: {c}) -> {c} {{
+        %0 = linalg.matmul ins(%a, %b : {a}, {b}) outs(%c : {c}) -> {c}
+        return %0 : {c} }}""")
+    return narrow_entries(read_graph(module).matmuls[0], TARGETS[device][arch])
+
+
+def test_default_entries_come_most_accurate_first(write_config):
+    errors = {}
+    for entry in default_entries(16, 32, 32):
+        cuda = SimulatedCuda(Function(torch.matmul, WEIGHT), (X,), write_config(entry.model_dump(exclude_none=True)))
+        (precision,) = (row.precision for row in cuda.runner.dispatches if row.narrowed)
+        errors[precision] = relative_error(cuda.forward((X,))[0], X @ WEIGHT)
+    assert list(errors) == ["f16", "bf16"]
+    assert 1e-5 < errors["f16"] < 1e-3 < errors["bf16"] < 8e-3
+
+
+def test_default_entries_need_tensor_cores_and_whole_instructions():
+    assert [entry.precision for entry in default_entries(512, 384, 384, "vulkan", "ampere")] == ["f16"]
+    assert not default_entries(512, 384, 384, "vulkan", "llvmpipe")
+    assert not default_entries(1, 384, 384)
 
 
 def test_overflow_is_nan_on_tensor_cores(write_config):

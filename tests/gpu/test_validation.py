@@ -54,6 +54,9 @@ def build(tmp_path, write_config):
         ({"split_k": 32}, TILE, "after the split"),
         ({"split_k": 3}, "split_k", "does not divide"),
         ({"split_k": 0}, "split_k", "greater than or equal to 1"),
+        ({"precision": "tf32"}, "precision", "in f16 or bf16, not in tf32"),
+        ({"precision": "f32"}, "precision", "in f16 or bf16, not in f32"),
+        ({"precision": "f16", "pipeline": "GPU"}, "precision", "in f32, not in f16"),
         ({"pipeline_depth": -1}, "pipeline_depth", "greater than or equal to 0"),
     ],
 )

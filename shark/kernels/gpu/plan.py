@@ -55,7 +55,7 @@ def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan
             with graph.module.context:
                 matmul.op.location = ir.Location.name(label, matmul.op.location)
         plan.rows[label] = row
-    narrowed = [matmul.result for label, matmul in scheduled.items() if plan.rows[label].narrowed]
+    narrowed = [matmul.result for label, matmul in scheduled.items() if plan.rows[label].precision == "f16"]
     reports_overflow = bool(narrowed) and hides_nan(graph, narrowed)
     if reports_overflow:
         canonical.declare_overflow_flag(graph.module)

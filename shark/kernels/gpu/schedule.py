@@ -78,7 +78,7 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
         raise choice.error("match", f"GPU entries are for {', '.join(_ELEMENT_BYTES)}, and this is {shape}. Remove it.")
     tile, threads = _tile(choice, shape), _threads(choice, target)
     wants_matrices = entry.pipeline in _MATRIX_PIPELINES
-    narrow_type = "f16" if shape.dtype == "f32" and entry.pipeline == "GPU_TENSORCORE" else shape.dtype
+    narrow_type = _operand_type(choice, shape)
     uses_matrices = wants_matrices and narrow_type in target.matrix_types
     if uses_matrices:
         share = _warp_share(choice, tile, threads, target)
@@ -86,7 +86,7 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
             notes.append(f"operands narrowed to {narrow_type}")
     else:
         if wants_matrices:
-            notes.append(f"no tensor cores for {shape.dtype} on {target.arch}")
+            notes.append(f"no tensor cores for {entry.precision or shape.dtype} on {target.arch}")
         share = _thread_share(choice, tile, threads)
         laid_out = (tile[1] // share[1], tile[0] // share[0], 1)
         if laid_out != threads:
@@ -129,6 +129,20 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
         split_k=entry.split_k,
         notes=tuple(notes),
     )
+
+
+def _operand_type(choice: Choice, shape: MatmulShape) -> str:
+    """What the entry asks for, whether or not the device has tensor cores for it."""
+    pipeline, asked = choice.entry.pipeline, choice.entry.precision
+    possible = [shape.dtype]  # the default first
+    if shape.dtype == "f32" and pipeline in _MATRIX_PIPELINES:
+        possible = ["f32"] * (pipeline != "GPU_TENSORCORE") + ["f16", "bf16"]
+    if asked and asked not in possible:
+        raise choice.error(
+            "precision",
+            f"{pipeline} computes {shape} in {' or '.join(possible)}, not in {asked}. Use that, or another pipeline.",
+        )
+    return asked or possible[0]
 
 
 def _tile(choice: Choice, shape: MatmulShape) -> tuple[int, int, int]:
