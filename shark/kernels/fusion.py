@@ -32,7 +32,7 @@ MAX_INPUTS = 14  # With its outputs, a kernel then stays within every driver's l
 _MAX_REPEATED_OPS = 8
 
 
-def fuse(graph: Graph, keeps_together: Callable[[Attention], bool]) -> dict[Tensor, Expr]:
+def fuse(graph: Graph, keeps_together: Callable[[Attention], bool], reorders: bool = True) -> dict[Tensor, Expr]:
     """The tensors that generated kernels store, in program order, each with its whole expression.
 
     Going backwards, a tensor joins the kernel that reads it, if there is just one and it keeps its form.
@@ -48,7 +48,7 @@ def fuse(graph: Graph, keeps_together: Callable[[Attention], bool]) -> dict[Tens
     kernels = {
         tensor: value for tensor, value in reversed(fusion.kernels.items()) if not isinstance(value, Load | Const)
     }
-    convolutions = {matmul.serial for matmul in graph.matmuls if matmul.shape.is_convolution}
+    convolutions = {matmul.serial for matmul in graph.matmuls if reorders and matmul.shape.is_convolution}
     return channels_last(kernels, fusion.read_by_iree | set(tensors_read(*copies)), convolutions)
 
 

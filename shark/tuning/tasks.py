@@ -13,7 +13,8 @@ from shark.graph.expr import Op, find, tensors_read
 from shark.graph.matmuls import MatmulShape
 from shark.graph.read import Graph, read_graph
 from shark.iree_utils import operations, parse, serialize
-from shark.kernels.cpu.plan import Group, find_groups
+from shark.kernels.cpu.plan import find_groups
+from shark.kernels.groups import Group
 from shark.kernels.splice import erase_unused, move_before
 from shark.program import Program, weight_names
 from shark.runtime.signature import Signature

@@ -3,12 +3,11 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from shark.annotate.assign import Assignment, Choice
-from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, tensors_read
-from shark.graph.matmuls import Matmul, MatmulShape
+from shark.graph.expr import Load, Reduce, find, tensors_read
+from shark.graph.matmuls import MatmulShape
 from shark.graph.read import Graph
 from shark.graph.sizes import Size, ceil_div, input_symbols, largest, typical
 from shark.kernels.cpu.attention import DEFAULT_MAX_KEYS, MAX_KEYS, attention_kernel, rows_at_once
@@ -27,30 +26,14 @@ from shark.kernels.cpu.tiles import (
     within_scratch,
 )
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
-from shark.kernels.fusion import fuse, split_k
+from shark.kernels.fusion import split_k
+from shark.kernels.groups import Group, groups_of
 from shark.kernels.kernel import Kernel
 from shark.kernels.plan import Plan
 from shark.kernels.splice import splice
 from shark.runtime.dispatches import Dispatch
 from shark.runtime.weights import Packing
 from shark.targets import CpuTarget
-
-_MAX_SIDE_BY_SIDE = 4
-
-
-@dataclass(frozen=True)
-class Group:
-    """What one kernel computes: a row program, attention, or matmuls that share their left operand."""
-
-    values: dict[Tensor, Expr]
-    matmuls: tuple[Matmul, ...]
-
-    @property
-    def joint_shape(self) -> MatmulShape | None:
-        """Of matmuls that lie side by side, taken as one."""
-        if len(self.values) == 1:
-            return None
-        return dataclasses.replace(self.matmuls[0].shape, n=sum(matmul.shape.n for matmul in self.matmuls))
 
 
 def plan_cpu(
@@ -66,45 +49,14 @@ def plan_cpu(
 
 def find_groups(graph: Graph, assignment: Assignment, joins: bool = True) -> list[Group]:
     """Without `joins`, each group has one matmul at most."""
-    matmuls = {matmul.serial: matmul for matmul in graph.matmuls}
 
     def keeps_together(form: Attention) -> bool:
         # Weights would be read again for every few rows, from further away than keys and values are.
         dots = (form.scores, form.mix.dot)
         has_weights = any(tensor.constant for dot in dots for tensor in tensors_read(dot.rhs))
-        is_split = any(assignment.split_k(dot.serial) > 1 for dot in dots)
-        return (
-            joins and not has_weights and not is_split and largest(form.mix.dot.over.size, DEFAULT_MAX_KEYS) <= MAX_KEYS
-        )
+        return joins and not has_weights and largest(form.mix.dot.over.size, DEFAULT_MAX_KEYS) <= MAX_KEYS
 
-    order = {tensor: number for number, tensor in enumerate(graph.tensors)}
-    groups: list[dict[Tensor, Expr]] = []
-    open_groups: dict[object, dict[Tensor, Expr]] = {}
-    for output, value in fuse(graph, keeps_together).items():
-        form = form_of(output, value)
-        if joins and isinstance(form, Contraction) and _rhs(form).as_matrices() and not form.transposed:
-            shape = matmuls[form.dot.serial].shape
-            key = (
-                shape.is_convolution,
-                form.lhs,
-                form.batch,
-                form.m,
-                shape.b,
-                shape.m,
-                assignment.settings(form.dot.serial),
-            )
-            group = open_groups.get(key)
-            # The joint kernel runs where its first matmul did, so all that it reads must exist by then.
-            if group and len(group) < _MAX_SIDE_BY_SIDE:
-                first = order[next(iter(group))]
-                if all(t.constant or order.get(t, -1) < first for t in tensors_read(value)):
-                    group[output] = value
-                    continue
-            groups.append({output: value})
-            open_groups[key] = groups[-1]
-        else:
-            groups.append({output: value})
-    return [Group(values, _matmuls_in(values, matmuls)) for values in groups]
+    return groups_of(graph, assignment, keeps_together, lambda form: joins and bool(_rhs(form).as_matrices()))
 
 
 def _spelt(*sizes: Size) -> str:
@@ -113,10 +65,6 @@ def _spelt(*sizes: Size) -> str:
 
 def _rhs(form: Contraction) -> Operand:
     return Operand(form.rhs, form.batch, form.dot.over, form.n)
-
-
-def _matmuls_in(values: dict[Tensor, Expr], matmuls: Mapping[int, Matmul]) -> tuple[Matmul, ...]:
-    return tuple(matmuls[serial] for serial in dict.fromkeys(dot.serial for dot in find(Dot, *values.values())))
 
 
 class Planner:
