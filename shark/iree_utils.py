@@ -41,6 +41,7 @@ def target_flags(target: Target) -> list[str]:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={target.machine}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-cpu={target.llvm_cpu}",
+        *[f"--iree-llvmcpu-target-cpu-features={target.llvm_features}"] * bool(target.llvm_features),
         "--iree-llvmcpu-debug-symbols=false",
     ]
 

@@ -17,8 +17,9 @@ from shark.kernels.plan import Plan
 from shark.program import Program, weight_names
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
+from shark.runtime.packing import Packing
 from shark.runtime.signature import Signature
-from shark.runtime.weights import Packing, Weights
+from shark.runtime.weights import Weights
 from shark.targets import CpuTarget, Target
 
 

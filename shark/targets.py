@@ -13,9 +13,15 @@ class CpuTarget:
     registers: int
     machine: str  # LLVM's name for the CPU family
     llvm_cpu: str
-    features: tuple[str, ...]  # what a host must have, by NumPy's names
-    multiplies_by_lane: bool = False  # broadcast operands stay in registers, as on Arm
+    features: tuple[str, ...]  # what a host must have, by NumPy's names or, in lower case, by Linux's
+    dots: tuple[str, ...] = ()  # its instructions for narrow formats: "pmadd", "vnni" and "bf16"
+    llvm_features: str = ""  # beyond those of `llvm_cpu`
     device: str = "cpu"
+
+    def has_registers_of(self, arch: str) -> bool:
+        """Whether tiles that suit `arch` suit this too."""
+        other = CPU_TARGETS.get(arch)
+        return other is not None and (other.lanes, other.registers) == (self.lanes, self.registers)
 
 
 @dataclass(frozen=True)
@@ -37,15 +43,20 @@ WORKER_SCRATCH_BYTES = 1 << 20
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ")
+_VNNI = (*_AVX512, "AVX512VNNI")
+_V3, _V4 = (8, 16, "x86_64", "x86-64-v3"), (16, 32, "x86_64", "x86-64-v4")
 
 # Best first. Binaries are built for a level and not for one CPU model, so they move between machines.
 CPU_TARGETS = {
     target.arch: target
     for target in (
-        CpuTarget("avx512", 16, 32, "x86_64", "x86-64-v4", _AVX512),
-        CpuTarget("avx2", 8, 16, "x86_64", "x86-64-v3", _AVX2),
-        CpuTarget("sse4", 4, 16, "x86_64", "x86-64-v2", ("SSE42", "POPCNT")),
-        CpuTarget("neon", 4, 32, "aarch64", "generic", ("ASIMD",), multiplies_by_lane=True),
+        CpuTarget("avx512_bf16", *_V4, (*_VNNI, "avx512_bf16"), ("vnni", "bf16"), "+avx512vnni,+avx512bf16"),
+        CpuTarget("avx512_vnni", *_V4, _VNNI, ("vnni",), "+avx512vnni"),
+        CpuTarget("avx512", *_V4, _AVX512, ("pmadd",)),
+        CpuTarget("avx2_vnni", *_V3, (*_AVX2, "avx_vnni"), ("vnni",), "+avxvnni"),
+        CpuTarget("avx2", *_V3, _AVX2, ("pmadd",)),
+        CpuTarget("sse4", 4, 16, "x86_64", "x86-64-v2", ("SSE42", "POPCNT"), ("pmadd",)),
+        CpuTarget("neon", 4, 32, "aarch64", "generic", ("ASIMD",)),
     )
 }
 

@@ -40,7 +40,7 @@ def arch(request, monkeypatch):
     """Each instruction set's kernels. Where this CPU lacks it, LLVM maps the same vectors to those it has."""
     target, host = CPU_TARGETS[request.param], cpu.supported_targets()[0]
     if not cpu.runs(target):
-        stand_in = dataclasses.replace(host, arch=target.arch, lanes=target.lanes, registers=target.registers)
+        stand_in = dataclasses.replace(host, arch=target.arch, lanes=target.lanes, registers=target.registers, dots=())
         monkeypatch.setitem(CPU_TARGETS, target.arch, stand_in)
     return target.arch
 

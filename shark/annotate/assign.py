@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shark.annotate.config import Config, Entry
 from shark.errors import ConfigError, ConfigWarning
 from shark.graph.matmuls import Matmul, MatmulShape
-from shark.targets import Target
+from shark.targets import CpuTarget, Target
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,20 @@ def check_device(config: Config, target: Target) -> None:
         for field in ("parallel_tile_sizes", "subgroup_size", "store_stage"):
             if is_cpu and getattr(entry, field) is not None:
                 raise choice.error(field, "is for GPUs. Remove it.")
+        if is_cpu and entry.precision in ("tf32", "f16"):
+            raise choice.error("precision", f"a CPU has no {entry.precision} kernels. Use int16, which is as accurate.")
+        if not is_cpu and entry.winograd is not None:
+            raise choice.error("winograd", "is for the CPU. Remove it.")
         if (entry.match is None) != (config.options[0].match is None):
             raise choice.error("match", "either every entry has a match, or none has. Add the missing ones.")
 
 
 class Assignment:
     def __init__(self, config: Config | None, matmuls: Sequence[Matmul], target: Target) -> None:
-        foreign = config is not None and config.target.arch not in (None, target.arch)
+        arch = config and config.target.arch
+        foreign = bool(arch) and arch != target.arch
+        if arch and isinstance(target, CpuTarget):
+            foreign = not target.has_registers_of(arch)
         self._choices = [Choice(number, e, foreign) for number, e in enumerate(config.options if config else [])]
         self._matmuls = matmuls
         self._is_positional = any(choice.entry.match is None for choice in self._choices)
@@ -61,7 +68,9 @@ class Assignment:
         if self._is_positional:
             self._chosen = _line_up(self._choices, [each for each in matmuls if not each.shape.is_convolution])
         else:
-            self._chosen = {matmul.serial: choice for matmul in matmuls if (choice := self._matching_op(matmul))}
+            single = self._single_ops()
+            found = ((each.serial, single.get(each.serial) or self._matching_op(each)) for each in matmuls)
+            self._chosen = {serial: choice for serial, choice in found if choice}
 
     def split_k(self, serial: int) -> int:
         return self._chosen[serial].entry.split_k if serial in self._chosen else 1
@@ -73,7 +82,9 @@ class Assignment:
     def take(self, matmuls: Sequence[Matmul], joint: MatmulShape | None = None) -> list[Choice | None]:
         """The entries for the matmuls of one kernel. One that gives their `joint` N comes first."""
         together = self._matching(joint) if joint and not self._is_positional else None
-        if together and not (together.entry.match and together.entry.match.n):
+        own = self._chosen.get(matmuls[0].serial) if matmuls else None
+        is_single = own and own.entry.match and own.entry.match.index is not None
+        if is_single or (together and not (together.entry.match and together.entry.match.n)):
             together = None
         choices = [together or self._chosen.get(matmul.serial) for matmul in matmuls]
         for matmul, choice in zip(matmuls, choices, strict=True):
@@ -106,6 +117,17 @@ class Assignment:
             raise ConfigError(f"Nothing in the config applies to this model ({listed}). {advice}")
         warnings.warn(f"Config entries that apply to no op: {listed}. {advice}", ConfigWarning, stacklevel=5)
 
+    def _single_ops(self) -> dict[int, Choice]:
+        """The entries that give an `index`, by the serial of their op. Its shape must still match."""
+        single: dict[int, Choice] = {}
+        for choice in self._choices:
+            match = choice.entry.match
+            if match and match.index is not None and match.index < len(self._matmuls):
+                matmul = self._matmuls[match.index]
+                if match.accepts(matmul.shape) and (first := single.setdefault(matmul.serial, choice)) is not choice:
+                    raise choice.error("match", f"options[{first.number}] addresses the same op. Keep one.")
+        return single
+
     def _matching_op(self, matmul: Matmul) -> Choice | None:
         """An entry may also give a batch that the op's shape has folded away, as SHARK's files do."""
         as_written = self._matching(matmul.written)
@@ -116,9 +138,11 @@ class Assignment:
     def _matching(self, shape: MatmulShape) -> Choice | None:
         """The entry that says most about the shape."""
         if shape not in self._by_shape:
-            found = [c for c in self._choices if c.entry.match and c.entry.match.accepts(shape)]
-            most = max((_precision(choice, shape) for choice in found), default=None)
-            best = [choice for choice in found if _precision(choice, shape) == most]
+            found = [
+                c for c in self._choices if (match := c.entry.match) and match.index is None and match.accepts(shape)
+            ]
+            most = max((_specificity(choice, shape) for choice in found), default=None)
+            best = [choice for choice in found if _specificity(choice, shape) == most]
             for other in best[1:]:
                 if other.entry.model_dump(exclude={"match"}) != best[0].entry.model_dump(exclude={"match"}):
                     raise other.error(
@@ -130,7 +154,7 @@ class Assignment:
         return self._by_shape[shape]
 
 
-def _precision(choice: Choice, shape: MatmulShape) -> tuple[int, int]:
+def _specificity(choice: Choice, shape: MatmulShape) -> tuple[int, int]:
     """A dynamic size matches its example's value, which says less than a fixed one does."""
     keys = choice.entry.match.model_dump(exclude_none=True).keys() if choice.entry.match else set()
     return len(keys - set(shape.dynamic)), len(keys)

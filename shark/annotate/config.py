@@ -33,16 +33,19 @@ class Match(_Section):
     m: Size | None = None
     n: Size | None = None
     k: Size | None = None
+    stride: Size | None = None
     dtype: Literal["f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64"] | None = None
+    index: Annotated[StrictInt, Field(ge=0)] | None = None  # one op, by its place among all of the model's
 
     @staticmethod
     def exactly(shape: MatmulShape) -> "Match":
         sizes = {"b": shape.b if shape.b > 1 else None, "m": shape.m, "n": shape.n, "k": shape.k}
         fixed = {axis: size for axis, size in sizes.items() if axis not in shape.dynamic}
+        fixed |= {"stride": shape.stride} if shape.is_convolution else {}
         return Match.model_validate({"op": shape.op, **fixed, "dtype": shape.dtype})
 
     def accepts(self, shape: MatmulShape) -> bool:
-        given = self.model_dump(exclude_none=True, exclude={"op"})
+        given = self.model_dump(exclude_none=True, exclude={"op", "index"})
         # Where `b` is given it says all that `op` could.
         is_same_op = self.op in (None, shape.op) or self.b is not None
         is_same_kind = (self.op == "conv") == shape.is_convolution
@@ -58,6 +61,7 @@ class Entry(_Section):
     pipeline_depth: Annotated[StrictInt, Field(ge=0, le=64)] | None = None
     split_k: Tile = 1
     precision: Precision | None = None  # of the operands. Sums are at least 32 bits wide.
+    winograd: Literal[0, 2, 4] | None = None  # for 3x3 convolutions on the CPU
     # These three are for the SPIR-V pipelines.
     parallel_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=3)] | None = None
     subgroup_size: Tile | None = None

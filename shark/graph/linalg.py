@@ -129,6 +129,11 @@ class Loops:
         return filled is not None and filled.value == number
 
     @property
+    def stride(self) -> int:
+        """Of a window, over the first operand."""
+        return max((n for steps in self._steps[0] for loop, n in steps.items() if loop not in self._reduced), default=1)
+
+    @property
     def axes(self) -> Axes:
         return Axes({axis: example(size) for axis, size in self.sizes.items()}, self._maps)
 

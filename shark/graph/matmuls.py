@@ -21,6 +21,7 @@ class MatmulShape:
     dtype: str = "f32"
     dynamic: str = ""  # the letters of the sizes that vary, which hold their values for the example inputs
     is_convolution: bool = False  # M counts places, N output channels, K a window's inputs, and b groups
+    stride: int = 1  # a convolution's longest step from one place to the next
 
     @property
     def is_batched(self) -> bool:
@@ -37,7 +38,8 @@ class MatmulShape:
     @property
     def dimensions(self) -> str:
         b, m, n, k = ("?" if axis in self.dynamic else getattr(self, axis) for axis in "bmnk")
-        return f"{b} x " * self.is_batched + f"{m}x{n}x{k}" + ("" if self.dtype == "f32" else f" {self.dtype}")
+        details = f" stride {self.stride}" * (self.stride > 1) + f" {self.dtype}" * (self.dtype != "f32")
+        return f"{b} x " * self.is_batched + f"{m}x{n}x{k}{details}"
 
     def __str__(self) -> str:
         return f"{self.op} {self.dimensions}"

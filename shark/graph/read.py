@@ -156,7 +156,7 @@ class _Reader:
         assert written, "An op's own loops always split its result."
         shape = shape_of(dot, result.position, [through_views(side) for side in dot.operands]) or written
         if loops.has_window:
-            shape = written = replace(written, is_convolution=True)
+            shape = written = replace(written, is_convolution=True, stride=loops.stride)
         location = ":".join(map(str, source_line(op.location) or ()))
         self.graph.matmuls.append(
             Matmul(dot.serial, shape, written, loops.axes, loops.starts_at(0), location, result, op)

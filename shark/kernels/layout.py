@@ -5,11 +5,25 @@ Kernels address a tensor only by flat offsets, so a new order is a substitution 
 
 from collections.abc import Collection, Mapping
 
-from shark.graph.expr import Dot, Expr, Gather, Load, Tensor, find, indices_in, load, replace, substitute, tensors_read
+from shark.graph.expr import (
+    Dot,
+    Expr,
+    Gather,
+    Load,
+    Reduce,
+    Tensor,
+    find,
+    indices_in,
+    load,
+    replace,
+    substitute,
+    tensors_read,
+)
 from shark.graph.index import Index, Var, digits_of, unravel, weighted_sum
-from shark.graph.sizes import Size
+from shark.graph.sizes import Size, divides, quotient
 from shark.kernels.forms import Contraction, RowProgram, form_of
 
+_MIN_CHANNELS = 8
 Digits = list[tuple[Size, Size]]  # each digit's size and its stride in the old order, outermost first in the new
 
 
@@ -24,6 +38,8 @@ def channels_last(
             readers.setdefault(tensor, []).append(reader)
     for tensor in list(kernels):
         digits = None if tensor in fixed else _better_order(tensor, kernels[tensor], reordered, convolutions)
+        if not digits and tensor not in fixed:
+            digits = _order_for_readers(tensor, kernels, readers.get(tensor, []), convolutions)
         if not digits:
             continue
         old_position = weighted_sum(
@@ -60,6 +76,34 @@ def _better_order(
         return None
     ordered = [digit for _, digit in sorted(zip(is_inner, digits, strict=True), key=lambda pair: pair[0])]
     return ordered if ordered != digits else None
+
+
+def _order_for_readers(
+    tensor: Tensor, kernels: Mapping[Tensor, Expr], readers: list[Tensor], convolutions: Collection[int]
+) -> Digits | None:
+    """An elementwise kernel, such as a padding, can put the channels last for the first convolution."""
+    if len(readers) != 1 or find(Dot | Reduce, kernels[tensor]):
+        return None
+    form = form_of(readers[0], kernels[readers[0]])
+    if not (isinstance(form, Contraction) and form.dot.serial in convolutions and form.lhs.tensor is tensor):
+        return None
+    digits = digits_of(form.dot.over, [form.lhs.offset]) or []
+    if len(digits) < 2 or form.batch.size != 1:
+        return None
+    (channels, step), origin = digits[0], dict.fromkeys(form.lhs.variables, Index.of(0))
+    first, second = (form.lhs.offset.substitute({**origin, form.dot.over: Index.of(k)}) for k in (0, step))
+    plane = (second - first).constant
+    within_plane = form.lhs.offset.substitute({**origin, form.m: Index.of(1)}) - first
+    if not (isinstance(channels, int) and isinstance(plane, int) and isinstance(within_plane.constant, int)):
+        return None
+    # Where channels are last already, the outermost digit of K is the window's, and places are far apart.
+    if (
+        channels < _MIN_CHANNELS
+        or not 0 < within_plane.constant < _MIN_CHANNELS
+        or not divides(channels * plane, tensor.size)
+    ):
+        return None
+    return [(quotient(tensor.size, channels * plane), channels * plane), (plane, 1), (channels, plane)]
 
 
 def _reading(value: Expr, tensor: Tensor, digits: Digits) -> Expr | None:

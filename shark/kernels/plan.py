@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from shark.annotate.config import Entry
 from shark.graph.matmuls import MatmulShape
 from shark.runtime.dispatches import Dispatch
-from shark.runtime.weights import Packing
+from shark.runtime.packing import Packing
 
 
 @dataclass(frozen=True)

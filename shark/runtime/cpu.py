@@ -1,5 +1,6 @@
 """What this machine's CPU can run, and how much of it this process may use."""
 
+import functools
 import math
 import os
 import platform
@@ -11,7 +12,7 @@ from shark.targets import CPU_TARGETS, CpuTarget
 
 
 def runs(target: CpuTarget) -> bool:
-    return all(__cpu_features__.get(feature) for feature in target.features)
+    return all(__cpu_features__.get(name) or name in _described().get("flags", "").split() for name in target.features)
 
 
 def supported_targets() -> list[CpuTarget]:
@@ -32,8 +33,13 @@ def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 def model_name() -> str:
     """Virtual machines give one name to several generations, so the family and the model are part of it."""
-    info = Path("/proc/cpuinfo")
-    lines = (line.partition(":") for line in info.read_text().splitlines()) if info.exists() else ()
-    fields = {key.strip(): value.strip() for key, _, value in lines}
+    fields = _described()
     numbers = [f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields]
     return ", ".join([fields.get("model name") or platform.processor() or platform.machine(), *numbers])
+
+
+@functools.cache
+def _described() -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    lines = (line.partition(":") for line in info.read_text().splitlines()) if info.exists() else ()
+    return {key.strip(): value.strip() for key, _, value in lines}

@@ -7,10 +7,11 @@ from typing import Any
 from shark.errors import DeviceError
 from shark.runtime.dispatches import Dispatch, Dispatches
 from shark.runtime.executable import Executable
+from shark.runtime.packing import Matrices, Packing
 from shark.runtime.signature import Dimension, IndexCheck, Signature
 from shark.runtime.tensors import Array, TensorSpec
 from shark.runtime.tree import Described, Fields, Tree
-from shark.runtime.weights import Matrices, Packing, Weights
+from shark.runtime.weights import Weights
 from shark.targets import TARGETS
 
 Json = dict[str, Any]
@@ -33,7 +34,7 @@ def restore(description: Json, binary: bytes, memory: Array) -> Executable:
     if target["arch"] not in TARGETS.get(target["device"], {}):
         raise DeviceError(f"This shark does not know the target {target['arch']} of {target['device']}. Upgrade it.")
     packings = {
-        name: Packing(packing["columns"], tuple(Matrices(**part) for part in packing["parts"]))
+        name: Packing(**{**packing, "parts": tuple(Matrices(**part) for part in packing["parts"])})
         for name, packing in _tuples(description["packings"]).items()
     }
     return Executable(

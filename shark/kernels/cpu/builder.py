@@ -8,7 +8,7 @@ import numpy as np
 
 from shark.graph.expr import Const, Tensor
 from shark.graph.index import Digit, Index, Var
-from shark.graph.sizes import Size, Symbol, at_most, terms_of
+from shark.graph.sizes import Size, Symbol, at_most, input_symbols, terms_of
 from shark.kernels.kernel import Kernel
 from shark.targets import CpuTarget
 
@@ -36,6 +36,10 @@ def types_of(values: Sequence[Value]) -> str:
 
 def _type(dtype: str, lanes: int | None) -> str:
     return dtype if lanes is None else f"vector<{lanes}x{dtype}>"
+
+
+def _bits(dtype: str) -> int:
+    return int(dtype.lstrip("bfi"))
 
 
 def _stored(dtype: str) -> str:
@@ -115,9 +119,22 @@ class Builder:
             return value
         return self._define(f"vector.extract {value.name}[{lane}] : {value.dtype} from {value.type}", value.dtype)
 
+    def shuffle(self, value: Value, order: Sequence[int]) -> Value:
+        text = f"vector.shuffle {value.name}, {value.name} {list(order)} : {value.type}, {value.type}"
+        return self._define(text, value.dtype, len(order))
+
     def first_lanes(self, value: Value, lanes: int) -> Value:
-        text = f"vector.shuffle {value.name}, {value.name} {list(range(lanes))} : {value.type}, {value.type}"
-        return value if value.lanes == lanes else self._define(text, value.dtype, lanes)
+        return value if value.lanes == lanes else self.shuffle(value, range(lanes))
+
+    def reinterpret(self, vector: Value, dtype: str) -> Value:
+        """The same bits, as another number of lanes."""
+        return self._generic(
+            "vector.bitcast", [vector], dtype, (vector.lanes or 1) * _bits(vector.dtype) // _bits(dtype)
+        )
+
+    def intrinsic(self, name: str, operands: Sequence[Value], dtype: str, lanes: int | None) -> Value:
+        call = f'intrin = "{name}", op_bundle_sizes = array<i32>, operandSegmentSizes = array<i32: {len(operands)}, 0>'
+        return self._generic("llvm.call_intrinsic", operands, dtype, lanes, call)
 
     def first_lanes_mask(self, count: Index, lanes: int) -> Value:
         limit = self.op("arith.index_cast", self.index(self.minimum(count, lanes)), dtype="i32")
@@ -125,8 +142,11 @@ class Builder:
         return self.op("arith.cmpi", steps, limit, dtype="i1", attributes="predicate = 2")
 
     def across_lanes(self, combiner: str, value: Value) -> Value:
-        kind = {"arith.addf": "add", "arith.mulf": "mul"}.get(combiner, combiner.removeprefix("arith."))
-        text = f"vector.reduction <{kind}>, {value.name} fastmath<reassoc,nsz> : {value.type} into {value.dtype}"
+        kind = {"arith.addf": "add", "arith.mulf": "mul", "arith.ori": "or"}.get(
+            combiner, combiner.removeprefix("arith.")
+        )
+        flags = "fastmath<reassoc,nsz>" if value.dtype == "f32" else ""
+        text = f"vector.reduction <{kind}>, {value.name} {flags} : {value.type} into {value.dtype}"
         return self._define(text, value.dtype)
 
     # Indices
@@ -144,9 +164,7 @@ class Builder:
         for symbols, coefficient in terms_of(index.constant) if index.constant or total is None else ():
             term = self.constant(Const("index", str(coefficient)))
             for symbol in symbols:
-                if symbol not in self._symbols:
-                    self._symbols.append(symbol)
-                term = self.op("arith.muli", term, Value(f"%size{self._symbols.index(symbol)}", "index"))
+                term = self.op("arith.muli", term, self._symbol(symbol))
             total = term if total is None else self.op("arith.addi", total, term)
         assert total
         return total
@@ -154,6 +172,19 @@ class Builder:
     def variable(self, value: Value, size: Size) -> Index:
         """A value computed at run time, known to lie in [0, size), for use in indices."""
         return Var(value.name, size).index
+
+    def size(self, value: Value, high: int) -> Size:
+        """A value computed at run time, known to lie in [1, high], for use as a size."""
+        return Symbol(value.name, 1, high, high).size
+
+    def _symbol(self, symbol: Symbol) -> Value:
+        if not any(each.name.startswith("%") for each in input_symbols(symbol.size)):
+            if symbol not in self._symbols:
+                self._symbols.append(symbol)
+            return Value(f"%size{self._symbols.index(symbol)}", "index")
+        if symbol.dividend is None:
+            return Value(symbol.name, "index")
+        return self.op("arith.divui", self.index(symbol.dividend), self.index(symbol.divisor))
 
     def minimum(self, index: Index, limit: Size) -> Index:
         if at_most(index.upper, limit) and at_most(0, index.lower):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from shark.graph.expr import IDENTITIES, Const, Expr, Gather, Load, Op, Position, Reduce, Tensor, const, walk
+from shark.graph.expr import IDENTITIES, Const, Expr, Gather, Load, Op, Position, Reduce, Tensor, const, load, walk
 from shark.graph.index import Index, Var
 from shark.kernels.cpu.builder import Builder, Value
 from shark.kernels.cpu.loops import Piece, block, count_of, fold, within
@@ -61,6 +61,11 @@ class Point:
 
     def _unaffected_by(self, var: Var) -> dict[Expr, Value]:
         return {node: value for node, value in self.values.items() if var not in node.variables}
+
+
+def placeholder(dtype: str = "f32") -> Load:
+    """Stands in an expression for a value that a Point holds."""
+    return load(Tensor(1, dtype), Index.of(0))
 
 
 def _lane(piece: Piece) -> Var:
@@ -125,8 +130,7 @@ def _evaluate_node(builder: Builder, point: Point, node: Expr) -> Value:
         return _gather(builder, point, node, operands)
     assert isinstance(node, Op)
     if node.name == ROUNDED:
-        call = f'intrin = "{ROUNDED}", op_bundle_sizes = array<i32>, operandSegmentSizes = array<i32: 1, 0>'
-        return builder.op("llvm.call_intrinsic", *operands, attributes=call)
+        return builder.intrinsic(ROUNDED, operands, node.dtype, operands[0].lanes)
     attributes = "" if node.predicate is None else f"predicate = {node.predicate}"
     return builder.op(node.name, *operands, dtype=node.dtype, attributes=attributes)
 

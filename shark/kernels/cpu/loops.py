@@ -57,13 +57,18 @@ def within(builder: Builder, index: Index, low: Size, high: Size) -> Iterator[No
 
 
 def choose(
-    builder: Builder, index: Index, at_zero: Sequence[Value], otherwise: Callable[[], list[Value]]
+    builder: Builder,
+    index: Index,
+    at_zero: Callable[[], list[Value]],
+    otherwise: Callable[[], list[Value]],
+    like: Sequence[Value],
 ) -> list[Value]:
+    """Both branches give values of the types of `like`."""
     if index.upper == 0:
-        return list(at_zero)
-    results = [builder.fresh(value.dtype, value.lanes) for value in at_zero]
+        return at_zero()
+    results = [builder.fresh(value.dtype, value.lanes) for value in like]
     with builder.scope(f"{names_of(results)} = scf.if {_test(builder, index, 0, 1).name} -> ({types_of(results)})"):
-        builder.give(at_zero)
+        builder.give(at_zero())
     with builder.scope("else"):
         builder.give(otherwise())
     return results

@@ -1,13 +1,15 @@
 """Contractions with an epilogue."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
-from shark.graph.expr import Expr, Tensor, const, load, replace
+from shark.graph.expr import Expr, Tensor, const, replace
 from shark.graph.index import Index
 from shark.graph.sizes import Size, ceil_div, example
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
-from shark.kernels.cpu.evaluate import Point, evaluate, store
+from shark.kernels.cpu.dots import multiply_add
+from shark.kernels.cpu.evaluate import Point, evaluate, placeholder, store
 from shark.kernels.cpu.loops import block, choose, count_of, fold, loop, row_tiles, within
 from shark.kernels.cpu.packing import Panels, panel_pieces
 from shark.kernels.cpu.rows import INTERLEAVE
@@ -17,12 +19,15 @@ from shark.kernels.kernel import Kernel
 from shark.targets import CpuTarget
 
 _FLOATS_PER_CACHE_LINE = 16
+_MAX_UNROLLED_RUN = 7
 
 
-def zero_sums(builder: Builder, rows: int, columns: int) -> list[Value]:
+def zero_sums(builder: Builder, rows: int, panels: Panels) -> list[Value]:
     """A register tile, row by row."""
     lanes = builder.target.lanes
-    return [builder.broadcast(builder.constant(const(0)), lanes)] * (rows * columns // lanes)
+    return [builder.broadcast(builder.constant(const(0, panels.format.sum_type)), lanes)] * (
+        rows * panels.columns // lanes
+    )
 
 
 def tile_offsets(builder: Builder, rows: int, columns: int, pitch: int) -> list[int]:
@@ -39,8 +44,12 @@ def multiply(
     depth: Index,
     unroll: int,
     each_step: Callable[[Index], None] = lambda step: None,
+    streams: bool = False,
 ) -> list[Value]:
-    """Adds `lhs(row, k)` times the panel at `start` to a register tile, for `k` below `depth`."""
+    """Adds `lhs(row, k)` times the panel at `start` to a register tile, for `k` below `depth`.
+
+    With `streams`, the unrolled steps lie far apart. Memory delivers several streams much faster than one.
+    """
     lanes = builder.target.lanes
 
     def add(k: Index, sums: list[Value]) -> list[Value]:
@@ -49,13 +58,15 @@ def multiply(
         updated = []
         for row in range(len(sums) // len(rhs)):
             scalar = lhs(row, k)
-            updated += [builder.op(vector_math.FMA, scalar, v, sums[row * len(rhs) + i]) for i, v in enumerate(rhs)]
+            updated += [
+                multiply_add(builder, panels.format, scalar, v, sums[row * len(rhs) + i]) for i, v in enumerate(rhs)
+            ]
         return updated
 
     def add_several(step: Index, sums: list[Value]) -> list[Value]:
         each_step(step)
         for k in range(unroll):
-            sums = add(step * unroll + k, sums)
+            sums = add(step + depth // unroll * k if streams else step * unroll + k, sums)
         return sums
 
     sums = fold(builder, depth // unroll, sums, add_several)
@@ -65,9 +76,11 @@ def multiply(
 class Epilogue:
     """Computes a contraction's elementwise tail on its sums, while they are still in registers."""
 
-    def __init__(self, form: Contraction, on_sum: Callable[[Expr], Expr] = lambda total: total) -> None:
+    def __init__(
+        self, form: Contraction, on_sum: Callable[[Expr], Expr] = lambda total: total, dtype: str | None = None
+    ) -> None:
         self._form = form
-        self._sum = load(Tensor(1, "f32"), Index.of(0))
+        self._sum = placeholder(dtype or form.dot.dtype)
         self._value = vector_math.lower(replace(form.value, {form.dot: on_sum(self._sum)}))
 
     def write(self, builder: Builder, sums: list[Value], rows: Sequence[Point], panel: Index, columns: int) -> None:
@@ -89,6 +102,7 @@ class Epilogue:
 
 def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, target: CpuTarget) -> Kernel:
     """`forms` share their left operand, and their right operands lie side by side in `panels`."""
+    tiles = dataclasses.replace(tiles, k=ceil_div(tiles.k, panels.format.group))
     builder = Builder(target, [form.output for form in forms])
     form, columns, share = forms[0], tiles.columns, tiles.n // tiles.columns
     is_one_block = not isinstance(panels.depth, int) or tiles.k >= panels.depth
@@ -99,7 +113,7 @@ def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, ta
     first_batch, batches = block(builder, batch_block, tiles.batch, form.batch.size)
     # Sums wait here for the next block of K. A short last tile may be padded.
     pitch = (tiles.m + tiles.rows) * columns
-    waiting = Tensor(0, "f32") if is_one_block else builder.scratch(share * pitch)
+    waiting = Tensor(0, "f32") if is_one_block else builder.scratch(share * pitch, form.dot.dtype)
     epilogues = [Epilogue(each) for each in forms]
     prefetcher = _Prefetcher(builder, panels, tiles, block(builder, row_block, tiles.m, form.m.size)[1], form.m.size)
 
@@ -114,6 +128,9 @@ def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, ta
         points = [Point({form.batch: batch, form.m: row}) for row in rows]
         parked = panel_in_block * pitch + m_in_block * columns
         places = [parked + offset for offset in tile_offsets(builder, len(rows), columns, columns)]
+        # Where this tile alone reads the panel, nothing can fetch it ahead. A dynamic M's lowest tile may be alone.
+        streams = len(rows) == form.m.size or (not isinstance(form.m.size, int) and len(rows) <= tiles.rows // 2)
+        unroll = form.run if form.run and form.run <= _MAX_UNROLLED_RUN else tiles.unroll
 
         def add_run(number: Index, sums: list[Value]) -> list[Value]:
             before, length = number * (form.run or 0), Index.of(form.run) if form.run else depth
@@ -122,12 +139,15 @@ def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, ta
                 return evaluate(builder, [points[row].at(form.dot.over, first_k + before + k)], form.lhs)[0]
 
             def prefetch(step: Index) -> None:
-                prefetcher.fetch(start, m_in_block, before + step * tiles.unroll)
+                if not streams:
+                    prefetcher.fetch(start, m_in_block, before + step * unroll)
 
-            return multiply(builder, sums, lhs, panels, start + before * columns, length, tiles.unroll, prefetch)
+            return multiply(builder, sums, lhs, panels, start + before * columns, length, unroll, prefetch, streams)
 
-        zeros = zero_sums(builder, len(rows), columns)
-        sums = choose(builder, depth_block, zeros, lambda: [builder.load(waiting, p, target.lanes) for p in places])
+        zeros = zero_sums(builder, len(rows), panels)
+        sums = choose(
+            builder, depth_block, lambda: zeros, lambda: [builder.load(waiting, p, target.lanes) for p in places], zeros
+        )
         sums = fold(builder, depth // form.run if form.run else 1, sums, add_run)
         for _ in within(builder, depth_block, 0, depth_blocks - 1):
             for place, total in zip(places, sums, strict=True):
@@ -168,4 +188,4 @@ class _Prefetcher:
             builder.op("arith.muli", builder.index(steps_before), self._part), panels.tensor.size
         )
         for line in self._lines:
-            builder.prefetch(panels.tensor, start + panels.depth * panels.columns + distance + line)
+            builder.prefetch(panels.tensor, start + panels.pitch + distance + line)

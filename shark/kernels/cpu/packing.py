@@ -1,18 +1,24 @@
 """A contraction's right operand in panels: [batch][panel][k][column], so that a kernel reads it in order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shark.graph.expr import Load, Tensor, const
+from shark.graph.expr import Load, Tensor, apply, const, load
 from shark.graph.index import Index, Var, digits_of
-from shark.graph.sizes import Size, ceil_div, example, floor_div, typical
+from shark.graph.sizes import Size, ceil_div, example, floor_div, largest, typical
+from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder
-from shark.kernels.cpu.evaluate import Point, evaluate
+from shark.kernels.cpu.evaluate import Point, evaluate, hoist
 from shark.kernels.cpu.loops import Piece, block, loop, pieces, within
+from shark.kernels.cpu.narrowing import low_bits, pad, scaling
 from shark.kernels.cpu.rows import ELEMENTS_PER_WORK_GROUP
 from shark.kernels.kernel import Kernel
-from shark.runtime.weights import Matrices
+from shark.runtime.formats import Format
+from shark.runtime.packing import Matrices
 from shark.targets import CpuTarget
+
+# This becomes the maximum of a dynamic dimension that has none and that counts keys.
+DEFAULT_MAX_KEYS = 8192
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Operand:
             axes.append(
                 tuple((example(size), offset.evaluate({**origin, var: example(low)}) - first) for size, low in digits)
             )
-        return Matrices(tensor.weight, example(tensor.size), first, *axes)
+        return Matrices(tensor.weight, example(tensor.size), first, axes[0], axes[1], axes[2])
 
 
 @dataclass(frozen=True)
@@ -50,17 +56,28 @@ class Panels:
     tensor: Tensor
     batches: Size
     count: Size
-    depth: Size
+    depth: Size  # in words
     columns: int
+    format: Format
 
     @staticmethod
-    def for_operands(operands: Sequence[Operand], columns: int) -> "Panels":
-        batches = next((operand.batches for operand in operands if operand.batches != 1), 1)
-        count, depth = sum(ceil_div(operand.n.size, columns) for operand in operands), operands[0].k.size
-        return Panels(Tensor(batches * count * depth * columns, "f32"), batches, count, depth, columns)
+    def of(batches: Size, widths: Sequence[Size], k: Size, columns: int, format: Format) -> "Panels":
+        count = sum(ceil_div(width, columns) for width in widths)
+        depth = format.words(k) if isinstance(k, int) else ceil_div(k, format.group)
+        tensor = Tensor(batches * count * (depth + format.footer) * columns, format.word_type)
+        return Panels(tensor, batches, count, depth, columns, format)
+
+    @property
+    def pitch(self) -> Size:
+        return (self.depth + self.format.footer) * self.columns
 
     def offset(self, batch: Index, panel: Index, k: Index) -> Index:
-        return ((batch * (0 if self.batches == 1 else self.count) + panel) * self.depth + k) * self.columns
+        return (batch * (0 if self.batches == 1 else self.count) + panel) * self.pitch + k * self.columns
+
+    def footer(self, batch: Index, n: Index) -> list[Load]:
+        """What follows the words of column `n`."""
+        rows = (Index.of(self.depth + row) for row in range(self.format.footer))
+        return [load(self.tensor, self.offset(batch, n // self.columns, k) + n % self.columns) for k in rows]
 
 
 def panel_pieces(builder: Builder, panel: Index, columns: int, width: Size) -> Iterator[list[Piece]]:
@@ -85,16 +102,50 @@ def pack_kernel(operand: Operand, panels: Panels, target: CpuTarget) -> Kernel:
     share = max(1, ELEMENTS_PER_WORK_GROUP // (typical(panels.depth) * columns))
     first, count = block(builder, builder.work_group(ceil_div(panels.count, share)), share, panels.count)
     batch = builder.work_group(panels.batches)
-    zeros = builder.broadcast(builder.constant(const(0)), columns)
-    for step in loop(builder, count):
-        panel = first + step
+    is_narrow, depth, lanes = panels.format.group > 1, operand.k.size, target.lanes
+    # A narrow format needs each column's scale first, so it goes by way of scratch memory, a vector at a time.
+    strip = builder.scratch((int(largest(depth, DEFAULT_MAX_KEYS)) + 1) * lanes) if is_narrow else None
+    zeros = builder.broadcast(builder.constant(const(0, panels.tensor.dtype)), columns)
+
+    def copy(span: list[Piece], destination: Tensor, place: Callable[[Index, Piece], Index]) -> None:
+        for k in loop(builder, depth):
+            points = [Point({operand.batch: batch, operand.k: k}).across(operand.n, piece) for piece in span]
+            for piece, value in zip(span, evaluate(builder, points, operand.source), strict=True):
+                builder.store(builder.broadcast(value, piece.lanes), destination, place(k, piece))
+
+    def pack_panel(panel: Index) -> None:
+        def in_panel(k: Index, piece: Piece) -> Index:
+            return panels.offset(batch, panel, k) + piece.start - panel * columns
+
         for _ in within(builder, panel, floor_div(width, columns), panels.count):
-            for k in loop(builder, panels.depth):
+            for k in loop(builder, panels.depth + panels.format.footer):
                 builder.store(zeros, panels.tensor, panels.offset(batch, panel, k))
         for span in panel_pieces(builder, panel, columns, width):
-            for k in loop(builder, panels.depth):
-                points = [Point({operand.batch: batch, operand.k: k}).across(operand.n, piece) for piece in span]
-                for piece, value in zip(span, evaluate(builder, points, operand.source), strict=True):
-                    place = panels.offset(batch, panel, k) + piece.start - panel * columns
-                    builder.store(builder.broadcast(value, piece.lanes), panels.tensor, place)
+            if strip is None:
+                copy(span, panels.tensor, in_panel)
+                continue
+            for piece in span:
+                copy([piece], strip, lambda k, _: k * lanes)
+                _narrow_strip(builder, strip, depth, piece.lanes, panels, in_panel(Index.of(0), piece))
+
+    for step in loop(builder, count):
+        pack_panel(first + step)
     return builder.finish("pack")
+
+
+def _narrow_strip(builder: Builder, strip: Tensor, depth: Size, width: int, panels: Panels, start: Index) -> None:
+    """For the formats with two values in a word."""
+    lanes, k, column = builder.target.lanes, Var("value", depth), Var("column", width)
+    pad(builder, strip, Index.of(depth * lanes), lanes)
+    point = Point({}).across(column, Piece(Index.of(0), width))
+    safe, factor, scale = scaling(load(strip, k.index * lanes + column.index), k, panels.format)
+    bits = vector_math.lower(low_bits(safe, panels.format, factor))
+    hoist(builder, [point], bits, k)
+    for word in loop(builder, panels.depth):
+        low, high = evaluate(builder, [point.at(k, word * 2 + half) for half in range(2)], bits)
+        low = builder.op("arith.andi", low, builder.constant(const(0xFFFF, "i32")))
+        high = builder.op("arith.shli", high, builder.constant(const(16, "i32")))
+        builder.store(builder.op("arith.ori", low, high), panels.tensor, start + word * panels.columns)
+    if panels.format.is_integer:
+        (scales,) = evaluate(builder, [point], vector_math.lower(apply("arith.bitcast", scale, dtype="i32")))
+        builder.store(scales, panels.tensor, start + panels.depth * panels.columns)

@@ -9,7 +9,7 @@ from shark.graph.index import Index, Var
 from shark.graph.sizes import ceil_div, largest, typical
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
-from shark.kernels.cpu.evaluate import SUM_CHUNK, Point, evaluate, hoist, store
+from shark.kernels.cpu.evaluate import SUM_CHUNK, Point, evaluate, hoist, placeholder, store
 from shark.kernels.cpu.loops import Piece, block, count_of, fold, loop, pieces, spans
 from shark.kernels.forms import RowProgram
 from shark.kernels.kernel import Kernel
@@ -21,14 +21,20 @@ ELEMENTS_PER_WORK_GROUP = 8192
 MAX_SAVED_ROWS = 4
 
 
-def row_kernel(form: RowProgram, target: CpuTarget) -> Kernel:
-    builder = Builder(target, [form.output])
+def row_kernel(
+    form: RowProgram,
+    target: CpuTarget,
+    more_outputs: Sequence[Tensor] = (),
+    after_row: Callable[[Builder, Point, Load], None] | None = None,
+) -> Kernel:
+    """`after_row` gets each whole row while it is still in the first-level cache, to write `more_outputs` from."""
+    builder = Builder(target, [form.output, *more_outputs])
     row, column, value = form.row, form.column, vector_math.lower(form.value)
     over = next((node.over for node in find(Reduce, value)), None)
     is_whole_rows = over is not None and (form.reduces_rows or column.size == 1)
     depth = typical(over.size) if over and not form.reduces_rows else 1
     step = target.lanes * INTERLEAVE
-    width = None if is_whole_rows else max(1, ELEMENTS_PER_WORK_GROUP // depth // step) * step
+    width = None if is_whole_rows or after_row else max(1, ELEMENTS_PER_WORK_GROUP // depth // step) * step
     height = max(1, ELEMENTS_PER_WORK_GROUP // (min(typical(column.size), width or 1 << 62) * depth))
     column_block = builder.work_group(ceil_div(column.size, width) if width else 1)
     first_row, rows = block(builder, builder.work_group(ceil_div(row.size, height)), height, row.size)
@@ -45,6 +51,8 @@ def row_kernel(form: RowProgram, target: CpuTarget) -> Kernel:
             value = run_reductions(builder, point, value, new_row)
         destination = load(form.output, row.index * column.size + column.index)
         write_row(builder, point, value, column, destination, column_block, width)
+        if after_row:
+            after_row(builder, point, destination)
     return builder.finish("rows" if over else "elementwise")
 
 
@@ -69,8 +77,7 @@ def run_reductions(
     rows = list(rows)
     while pending := find(Reduce, value):
         node = pending[0]
-        # Stands for the result, which is a scalar that `point` holds.
-        result = load(Tensor(1, node.dtype), Index.of(0))
+        result = placeholder(node.dtype)
         value = replace(value, {node: result})
         saves: dict[Expr, Load] = {}
         for saved in _needed_later(node, value):
@@ -95,7 +102,7 @@ def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, 
     hoist(builder, [point], node.body, over)
     is_extreme = math.isinf(IDENTITIES[node.combiner])
     identity = builder.broadcast(builder.constant(const(IDENTITIES[node.combiner])), lanes)
-    left, right = (load(Tensor(1, "f32"), Index.of(0)) for _ in range(2))
+    left, right = placeholder(), placeholder()
     combiner = (
         vector_math.quick_extreme(node.combiner, right, left) if is_extreme else apply(node.combiner, left, right)
     )

@@ -8,13 +8,17 @@ from dataclasses import dataclass
 
 from shark.annotate.config import MAX_TILE, Entry
 from shark.graph.sizes import Size, ceil_div, typical
+from shark.kernels.cpu.dots import registers_for_sums
+from shark.runtime.formats import F32, Format
 from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 
 MAX_UNROLL = 16
 MAX_ROWS = 16
 _FMA_LATENCY = 4.5  # in practice, in cycles that each start two FMAs and two loads
+_PANEL_CYCLES = 1.25  # for a vector of the right operand, which comes from the second-level cache
 _LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
 _MAX_DEPTH = 1536
+_STREAMS = 4  # that a lone register tile reads its weights in
 _DYNAMIC_ROWS = 192  # a multiple of most register tiles
 _WORK_GROUP_FMAS = 4096  # what starting a work group costs
 _RUN_LENGTH = 8  # IREE's threads claim this many work groups at a time, once there are enough for all to do so
@@ -29,14 +33,18 @@ class Problem:
     widths: tuple[int, ...]
     k: int
     dynamic: str = ""  # the letters of the sizes that vary, which hold typical values
+    format: Format = F32
 
     @staticmethod
-    def of(batch: Size, m: Size, widths: Sequence[Size], k: Size) -> "Problem":
+    def of(batch: Size, m: Size, widths: Sequence[Size], k: Size, format: Format = F32) -> "Problem":
         sizes = {"b": batch, "m": m, "n": sum(widths), "k": k}
         dynamic = "".join(axis for axis, size in sizes.items() if not isinstance(size, int))
         # A dynamic batch or M may be small, and the work must be shared out well even then.
         rows = m if isinstance(m, int) else min(typical(m), _DYNAMIC_ROWS)
-        return Problem(batch if isinstance(batch, int) else 1, rows, tuple(map(typical, widths)), typical(k), dynamic)
+        depth = format.words(k) * format.group if isinstance(k, int) else typical(k)
+        return Problem(
+            batch if isinstance(batch, int) else 1, rows, tuple(map(typical, widths)), depth, dynamic, format
+        )
 
     def limit(self, axis: str, size: int) -> int:
         """The largest useful tile along `axis`."""
@@ -57,13 +65,13 @@ class Tiles:
     unroll: int
 
 
-def register_tiles(target: CpuTarget) -> list[tuple[int, int]]:
+def register_tiles(target: CpuTarget, format: Format = F32) -> list[tuple[int, int]]:
     """Every tile whose sums fit in registers, beside one row of the right operand and one broadcast."""
     return [
         (rows, vectors * target.lanes)
         for vectors in range(1, 9)
         for rows in range(1, MAX_ROWS + 1)
-        if (rows + 1) * vectors + 1 <= target.registers
+        if (rows + 1) * vectors + 1 <= registers_for_sums(format, target)
     ]
 
 
@@ -73,7 +81,7 @@ def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarge
 
     def tile(height: int) -> float:
         # Loads mostly overlap the arithmetic. What they still cost favours square tiles.
-        return max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY) + (height + vectors) / 20
+        return max(height * vectors / 2, (height + vectors) / 2, vectors * _PANEL_CYCLES, _FMA_LATENCY) + (height + vectors) / 20
 
     last = tile(problem.m % rows) if problem.m % rows else 0
     return (problem.m // rows * tile(rows) + last) * problem.panels(columns)
@@ -81,7 +89,9 @@ def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarge
 
 def best_register_tiles(problem: Problem, target: CpuTarget, columns: int | None = None) -> list[tuple[int, int]]:
     """Best first, of all widths or of one."""
-    fitting = [tile for tile in register_tiles(target) if tile[0] <= problem.m and columns in (None, tile[1])]
+    fitting = [
+        tile for tile in register_tiles(target, problem.format) if tile[0] <= problem.m and columns in (None, tile[1])
+    ]
     return sorted(fitting, key=lambda tile: _cycles_per_step(problem, tile[0], tile[1], target))
 
 
@@ -97,8 +107,9 @@ def finish_time(work_groups: int, fmas_each: int, threads: int) -> float:
 def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: tuple[int, int] | None = None) -> Tiles:
     rows, columns = registers or best_register_tiles(problem, target)[0]
     rows = min(rows, problem.m)
-    k = even_share(problem.k, _MAX_DEPTH, 16)
-    m = even_share(problem.m, min(max(_LHS_BLOCK_BYTES // (4 * k), 64), 256), rows)
+    group = problem.format.group
+    k = even_share(problem.k, _MAX_DEPTH * group, 16 * group)
+    m = even_share(problem.m, min(max(_LHS_BLOCK_BYTES * group // (4 * k), 64), 256), rows)
     panels = problem.panels(columns)
     heights = (
         [m] if "m" in problem.dynamic else {even_share(problem.m, max(rows, m // cut), rows) for cut in (1, 2, 4, 8)}
@@ -109,7 +120,7 @@ def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: 
         batch, height, share = choice
         across = ceil_div(problem.batch, batch) * ceil_div(panels, share)
         # Each block reads the right operand again, which costs about as much as one more row.
-        fmas = batch * (height + 1) * share * columns * problem.k
+        fmas = batch * (height + 1) * share * columns * problem.k // group
         if "m" in problem.dynamic:  # Any number of blocks must be shared out well.
             return sum(finish_time(across * blocks, fmas, threads) / blocks for blocks in (1, 2, 3))
         return finish_time(across * ceil_div(problem.m, height), fmas, threads)
@@ -117,7 +128,7 @@ def untuned_tiles(problem: Problem, target: CpuTarget, threads: int, registers: 
     shares = {even_share(panels, share, 1) for share in range(1, 17)}
     batch, m, share = min(itertools.product(sorted(batches), sorted(heights), sorted(shares)), key=cost)
     n = share * columns
-    return within_scratch(Tiles(batch, m, n, k, rows, columns, 2), problem)
+    return within_scratch(Tiles(batch, m, n, k, rows, columns, _STREAMS if rows == problem.m else 2), problem)
 
 
 def fitted_tiles(
@@ -132,7 +143,7 @@ def fitted_tiles(
     vector = _last(entry.vector_tile_sizes, 3)
     if vector:
         rows, columns = vector[0], ceil_div(vector[1], target.lanes) * target.lanes
-        if not foreign and (min(rows, problem.m), columns) in register_tiles(target):
+        if not foreign and (min(rows, problem.m), columns) in register_tiles(target, problem.format):
             registers = (rows, columns)
     tiles = untuned_tiles(problem, target, threads, registers)
     if len(vector) == 3:

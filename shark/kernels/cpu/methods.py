@@ -1,0 +1,41 @@
+"""Which number format and which algorithm an op gets, given its entry. `notes` receives what had to change."""
+
+from shark.annotate.assign import Choice
+from shark.kernels.cpu.dots import has_instruction
+from shark.kernels.cpu.packing import DEFAULT_MAX_KEYS, Operand
+from shark.kernels.cpu.winograd import Convolution, Winograd
+from shark.kernels.forms import Contraction
+from shark.runtime.formats import F32, FORMATS, MAX_DEPTH, Format
+from shark.targets import CpuTarget
+
+
+def format_for(
+    choice: Choice | None, operand: Operand, target: CpuTarget, notes: list[str], may_narrow: bool | None = None
+) -> Format:
+    """By default K must be fixed, and short enough for scratch memory. Attention has limits of its own."""
+    format, is_weight = FORMATS[(choice and choice.entry.precision) or "f32"], bool(operand.as_matrices())
+    if may_narrow is None:
+        may_narrow = isinstance(operand.k.size, int) and operand.k.size <= (
+            MAX_DEPTH if is_weight else DEFAULT_MAX_KEYS
+        )
+    if format is not F32 and not may_narrow:
+        notes.append(f"f32, since K is dynamic or too long for {format.name}")
+        return F32
+    if format.name == "int8" and not is_weight:
+        notes.append("int16, since int8 is for weights")
+        format = FORMATS["int16"]
+    if not has_instruction(format, target):
+        notes.append(f"{target.arch} has no {format.name} instruction, so it is slower than f32")
+    return format
+
+
+def winograd_for(choice: Choice | None, form: Contraction, format: Format, notes: list[str]) -> Winograd | None:
+    convolution = Convolution.of(form)
+    tile: int | None = choice.entry.winograd if choice else None
+    if convolution is None:
+        notes += ["direct, since Winograd needs a 3x3 window with stride 1"] * bool(tile)
+        return None
+    if tile is None:  # The transforms amplify rounding, which the coarser formats cannot afford.
+        tile = convolution.best_tile() if format.name in ("f32", "int16") else 0
+    notes += [f"Winograd {tile}x{tile}"] * bool(tile)
+    return Winograd(convolution, tile) if tile else None
