@@ -22,13 +22,13 @@ from shark.graph.expr import (
 from shark.graph.index import Index, ravel, strides_of, unravel, weighted_sum
 from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise, number_of
 from shark.graph.matmuls import Matmul, shape_of
+from shark.graph.ranges import UNSIGNED_LESS
 from shark.graph.shapes import Shapes, input_sizes
 from shark.graph.sizes import Size, as_one_term, product
 from shark.iree_utils import operations, source_line
 from shark.program import weight_names
 from shark.runtime.signature import Signature
 
-_UNSIGNED_LESS = 6  # arith.cmpi's predicate
 _RESHAPES = {"tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
 PURE_DIALECTS = ("linalg.", "tensor.", "arith.", "math.", "iree_linalg_ext.")
 
@@ -141,7 +141,7 @@ class _Reader:
             else:
                 # As unsigned numbers, places before the start are past the end too.
                 shifted.append(Position("index", place - low))
-                is_before_end = Op("i1", "arith.cmpi", (shifted[-1], Position("index", Index.of(size))), _UNSIGNED_LESS)
+                is_before_end = Op("i1", "arith.cmpi", (shifted[-1], Position("index", Index.of(size))), UNSIGNED_LESS)
                 inside = apply("arith.andi", inside, is_before_end)
                 axes.append((size, stride))
         element = Gather("f32", self._tensor_of(op.operands[0]), weighted_sum(known), tuple(shifted), tuple(axes))

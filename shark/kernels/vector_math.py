@@ -13,11 +13,14 @@ FMA = "llvm.intr.fmuladd"  # Unlike math.fma, it needs no library call on a CPU 
 
 ROUNDED = "llvm.arithmetic.fence"  # Its operand is not contracted with what follows.
 
+MAXIMUM_OF_NUMBERS = "arith.maxnumf"  # A combiner that skips NaN, which is cheaper than keeping it.
+
 _GREATER, _LESS = 2, 4  # arith.cmpf's predicates
 
 # Minimax fits, lowest power first. erf and tanh are x * P(x^2) / Q(x^2) up to a limit, where
 # the fit is made to just exceed 1, so that clamping gives exactly 1 from there on.
 _EXP = (1.0, 0.999999705, 0.499991461, 0.166676401, 0.0418983919, 0.00829022953)
+_EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.00132647272)
 _ERF = (
     4.0,
     (1.12837923, 0.192935348, 0.0530194826, 0.00385641865, 0.000283824163, 1.98989e-06),
@@ -37,7 +40,7 @@ def _compare(predicate: int, left: Expr, right: Expr) -> Expr:
 
 def quick_extreme(name: str, bound: Expr, x: Expr) -> Expr:
     """The maximum or minimum in one instruction. It is NaN where `x` is, and ignores a NaN `bound`."""
-    return apply("arith.select", _compare(_GREATER if name == "arith.maximumf" else _LESS, bound, x), bound, x)
+    return apply("arith.select", _compare(_GREATER if "max" in name else _LESS, bound, x), bound, x)
 
 
 def _clamp(x: Expr, low: float, high: float) -> Expr:
@@ -59,8 +62,19 @@ def exp(x: Expr) -> Expr:
     shifted = apply(FMA, x, 1 / math.log(2), shift)
     n = apply("arith.subf", shifted, shift)
     r = apply(FMA, n, _LN2_HIGH - math.log(2), apply(FMA, n, -_LN2_HIGH, x))
-    power = apply("arith.bitcast", apply("arith.shli", apply("arith.bitcast", shifted, dtype="i32"), 23), dtype="f32")
-    return apply("arith.mulf", _polynomial(r, [2 * c for c in _EXP]), power)
+    return apply("arith.mulf", _polynomial(r, [2 * c for c in _EXP]), _power_of_two(shifted))
+
+
+def exp_up_to_zero(x: Expr) -> Expr:
+    """For a softmax. Its error grows with -x, by 2e-8 for each unit, while the result soon stops mattering."""
+    x, shift = quick_extreme("arith.maximumf", const(-88), x), 1.5 * 2**23 + 127
+    shifted = apply(FMA, x, 1 / math.log(2), shift)
+    r = apply(FMA, x, 1 / math.log(2), apply("arith.subf", shift, shifted))
+    return apply("arith.mulf", _polynomial(r, _EXP2), _power_of_two(shifted))
+
+
+def _power_of_two(shifted: Expr) -> Expr:
+    return apply("arith.bitcast", apply("arith.shli", apply("arith.bitcast", shifted, dtype="i32"), 23), dtype="f32")
 
 
 def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:

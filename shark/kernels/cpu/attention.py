@@ -1,9 +1,11 @@
 """Contraction, row program, contraction. A few rows of scores at a time stay in the first-level cache."""
 
 import math
+from collections.abc import Iterable
 
-from shark.graph.expr import Expr, Load, Op, apply, const, load, replace, transform
+from shark.graph.expr import Expr, Load, Op, apply, const, load, replace, transform, walk
 from shark.graph.index import Index, Var
+from shark.graph.ranges import settled
 from shark.graph.sizes import Size, ceil_div, example, largest
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
@@ -40,8 +42,9 @@ def attention_kernel(
     batch_block = builder.work_group(ceil_div(mix.batch.size, first.batch))
     first_batch, batches = block(builder, batch_block, first.batch, mix.batch.size)
     for step in loop(builder, batches):
-        for rows in row_tiles(builder, row_block, first.m, mix.m.size, rows_at_once(first, second)):
-            writer.attend(first_batch + step, rows)
+        writer.attend(
+            first_batch + step, row_tiles(builder, row_block, first.m, mix.m.size, rows_at_once(first, second))
+        )
     return builder.finish("attention")
 
 
@@ -58,7 +61,16 @@ class _Writer:
         self._score = load(builder.scratch(height * self._pitch), self._row.index * self._pitch + self._key.index)
         self._factor = load(builder.scratch(height), self._row.index)
         self._spare_rows: list[Load] = []
-        self._weight = replace(form.mix.dot.lhs, {form.scores: self._score})
+        weight = settled(replace(form.mix.dot.lhs, {form.scores: self._score}))
+        original = softmax_of(weight, self._key)
+        self._mask = original and mask_of(original.argument, self._score)
+        # What is the same for every row, as a padding mask is, is computed once.
+        shared = walk(original.argument, opaque=self._is_shared) if original else []
+        self._shared: dict[Expr, Load] = {
+            node: load(builder.scratch(self._pitch), self._key.index)
+            for node in list(filter(self._is_shared, shared))[:1]
+        }
+        self._weight = replace(weight, self._shared)
         self._softmax = softmax_of(self._weight, self._key)
         depth = form.scores.over.size
         self._queries, self._weights = (
@@ -66,7 +78,19 @@ class _Writer:
             for longest, size, panels in ((example(depth), depth, keys), (self._longest, self._key.size, values))
         )
 
-    def attend(self, batch: Index, rows: list[Index]) -> None:
+    def _is_shared(self, node: Expr) -> bool:
+        is_by_key = self._key in node.variables and node.variables <= {self._key, self._form.mix.batch}
+        return is_by_key and isinstance(node, Op) and node.dtype == "f32"
+
+    def attend(self, batch: Index, row_tiles: Iterable[list[Index]]) -> None:
+        point, mix = Point({self._form.mix.batch: batch}), self._form.mix
+        for node, row in self._shared.items():
+            write_row(self._builder, point, vector_math.lower(node), self._key, row, Index.of(0), None)
+        seen = None if self._mask and mix.m in self._mask.variables else self._keys_seen([point])
+        for rows in row_tiles:
+            self._attend_rows(batch, rows, seen)
+
+    def _attend_rows(self, batch: Index, rows: list[Index], keys: Size | None) -> None:
         builder, mix, zero = self._builder, self._form.mix, Index.of(0)
 
         def at(offset: Index) -> Point:
@@ -75,7 +99,7 @@ class _Writer:
             m = builder.least(rows[0] + offset, rows[-1], mix.m.size) if is_padded else rows[0] + offset
             return Point({mix.batch: batch, mix.m: m, self._row: offset})
 
-        seen = Var(self._key.name, self._keys_seen([at(Index.of(offset)) for offset in range(len(rows))]))
+        seen = Var(self._key.name, keys or self._keys_seen([at(Index.of(offset)) for offset in range(len(rows))]))
         if self._queries:
             assert isinstance(self._form.scores.lhs, Load)
             for offset in loop(builder, len(rows)):
@@ -92,7 +116,7 @@ class _Writer:
     def _keys_seen(self, points: list[Point]) -> Size:
         """The keys up to the last block that some row's mask leaves visible. Those after it have no weight."""
         builder, key, lanes = self._builder, self._key, self._builder.target.lanes
-        mask, step = self._softmax and mask_of(self._softmax.argument, self._score), lanes * INTERLEAVE
+        mask, step = self._mask, lanes * INTERLEAVE
         if not mask or key not in mask.variables or self._longest <= step:
             return key.size
         blocks, is_even = count_of(key.size, step), Index.of(key.size) % step is Index.of(0)
@@ -104,7 +128,7 @@ class _Writer:
             for vector in range(INTERLEAVE):
                 start = number * step + vector * lanes
                 piece = Piece(start if is_even else builder.minimum(start, key.size - 1), lanes, not is_even)
-                for point in points if self._form.mix.m in mask.variables else points[:1]:
+                for point in points:
                     across = point.across(key, piece)
                     visible, inside = evaluate(builder, [across], test)[0], across.mask(builder)
                     found = builder.op(

@@ -145,7 +145,7 @@ class Builder:
         kind = {"arith.addf": "add", "arith.mulf": "mul", "arith.ori": "or"}.get(
             combiner, combiner.removeprefix("arith.")
         )
-        flags = "fastmath<reassoc,nsz>" if value.dtype == "f32" else ""
+        flags = f"fastmath<reassoc,nsz{',nnan' * (kind == 'maxnumf')}>" if value.dtype == "f32" else ""
         text = f"vector.reduction <{kind}>, {value.name} {flags} : {value.type} into {value.dtype}"
         return self._define(text, value.dtype)
 

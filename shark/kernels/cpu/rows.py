@@ -100,8 +100,9 @@ def _needed_later(node: Reduce, rest: Expr) -> list[Expr]:
 def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, Load]) -> Value:
     over, lanes = node.over, builder.target.lanes
     hoist(builder, [point], node.body, over)
-    is_extreme = math.isinf(IDENTITIES[node.combiner])
-    identity = builder.broadcast(builder.constant(const(IDENTITIES[node.combiner])), lanes)
+    first = -math.inf if node.combiner == vector_math.MAXIMUM_OF_NUMBERS else IDENTITIES[node.combiner]
+    is_extreme, identity = math.isinf(first), builder.broadcast(builder.constant(const(first)), lanes)
+    flags_nan = is_extreme and node.combiner in IDENTITIES
     left, right = placeholder(), placeholder()
     combiner = (
         vector_math.quick_extreme(node.combiner, right, left) if is_extreme else apply(node.combiner, left, right)
@@ -132,7 +133,7 @@ def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, 
     def add(start: Index, totals: list[Value]) -> list[Value]:
         new = terms(pieces(builder, start, step))
         sums = [combine(total, term) for total, term in zip(totals, new, strict=False)]
-        if not is_extreme:
+        if not flags_nan:
             return sums
         # The quick maximum drops a NaN term, so those are gathered apart, two vectors to a test.
         flags = totals[-1]
@@ -142,10 +143,10 @@ def _reduce_row(builder: Builder, point: Point, node: Reduce, saves: dict[Expr, 
         return [*sums, flags]
 
     def add_steps(first: Index, count: Index) -> Value:
-        no_flags = [builder.broadcast(builder.constant(const(0, "i32")), lanes)] if is_extreme else []
+        no_flags = [builder.broadcast(builder.constant(const(0, "i32")), lanes)] if flags_nan else []
         sums = fold(builder, count, [identity] * INTERLEAVE + no_flags, lambda i, t: add((first + i) * step, t))
         result = functools.reduce(combine, sums[:INTERLEAVE])
-        if not is_extreme:
+        if not flags_nan:
             return result
         # All bits set is a NaN.
         bits = builder.op("arith.ori", builder.op("arith.bitcast", result, dtype="i32"), sums[-1])

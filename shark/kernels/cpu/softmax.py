@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from shark.graph.expr import Const, Expr, Load, Op, Reduce, apply, const, find, transform, walk
+from shark.graph.expr import Const, Expr, Load, Op, Reduce, apply, const, find, replace, transform, walk
 from shark.graph.index import Var
+from shark.kernels import vector_math
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ def softmax_of(weight: Expr, key: Var) -> Softmax | None:
         ):
             largest, total = Reduce("f32", "arith.maximumf", key, x), Reduce("f32", "arith.addf", key, powers)
             if set(find(Reduce, weight)) == {largest, total} and _is_just(shift, largest) and _is_just(divisor, total):
-                return Softmax(powers, divisor, total, x)
+                # A NaN reaches the result through the sum, so the maximum need not keep it.
+                quick = Reduce("f32", vector_math.MAXIMUM_OF_NUMBERS, key, x)
+                below = apply("arith.subf", x, replace(shift, {largest: quick}))
+                changes: dict[Expr, Expr] = {powers: vector_math.exp_up_to_zero(below)}
+                return Softmax(replace(powers, changes), replace(divisor, changes), replace(total, changes), x)
     return None
 
 

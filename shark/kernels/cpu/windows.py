@@ -21,14 +21,13 @@ from shark.graph.expr import (
     find,
     indices_in,
     inline,
-    load,
     replace,
     substitute,
     tensors_read,
-    transform,
 )
-from shark.graph.index import Index, Var, digits_of, weighted_sum
-from shark.graph.sizes import Size, at_most, ceil_div, quotient, typical
+from shark.graph.index import Index, Var, digits_of
+from shark.graph.ranges import settled
+from shark.graph.sizes import Size, ceil_div, quotient, typical
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder
 from shark.kernels.cpu.evaluate import Point, evaluate, placeholder, store
@@ -40,7 +39,6 @@ from shark.targets import CpuTarget
 
 _MAX_TAPS = 49
 _MAX_SIDE = 4096  # Finding the edges looks at each line and each column.
-_UNSIGNED_LESS = 6  # arith.cmpi's predicate
 
 
 @dataclass(frozen=True)
@@ -82,29 +80,6 @@ def _is_padding(value: Expr) -> bool:
     return False
 
 
-def _decided(node: Expr) -> Expr:
-    """Folds a padding's test where the ranges of the loops settle it."""
-    yes, no = const(1, "i1"), const(0, "i1")
-    match node:
-        case Op(name="arith.cmpi", arguments=(Position(value=place), Position(value=size))) if (
-            node.predicate == _UNSIGNED_LESS and not size.terms
-        ):
-            is_outside = at_most(place.upper, -1) or at_most(size.constant, place.lower)
-            return yes if place.is_within(0, size.constant) else no if is_outside else node
-        case Op(name="arith.andi", arguments=(left, right)) if {left, right} & {yes, no}:
-            return no if no in (left, right) else right if left is yes else left
-        case Op(name="arith.select", arguments=(test, chosen, other)) if test in (yes, no):
-            return chosen if test is yes else other
-        case Gather():
-            places = [
-                (each.value, stride)
-                for each, (size, stride) in zip(node.coordinates, node.axes, strict=True)
-                if isinstance(each, Position) and each.value.is_within(0, size)
-            ]
-            return load(node.tensor, node.offset + weighted_sum(places)) if len(places) == len(node.axes) else node
-    return node
-
-
 def window_kernel(window: Window, target: CpuTarget) -> Kernel:
     form, reduction, builder = window.form, window.reduction, Builder(target, [window.form.output])
     together = min(window.width, max(range(4, 8), key=lambda count: (window.width % count == 0, -abs(count - 6))))
@@ -115,11 +90,11 @@ def window_kernel(window: Window, target: CpuTarget) -> Kernel:
 
     def terms_at(row: Index) -> list[Expr]:
         at_taps = ({form.row: row, reduction.over: Index.of(tap)} for tap in range(window.taps))
-        return [transform(substitute(reduction.body, place), _decided) for place in at_taps]
+        return [settled(substitute(reduction.body, place)) for place in at_taps]
 
     def is_inside(y: Index, x: Index) -> bool:
         """Whether no tap is padded on account of the coordinate that is a number. The other is a variable."""
-        body = transform(substitute(reduction.body, {form.row: y * window.width + x}), _decided)
+        body = settled(substitute(reduction.body, {form.row: y * window.width + x}))
         tests = (node for node in find(Op, body) if node.name == "arith.cmpi")
         return all((y + x).variables & test.variables for test in tests)
 
