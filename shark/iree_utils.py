@@ -19,7 +19,7 @@ from iree.compiler.tools.binaries import find_tool
 from shark import compile_cache
 from shark.errors import CompileError
 from shark.files import PathLike, cache_dir, write_atomically
-from shark.targets import GpuTarget, Target
+from shark.targets import GpuTarget, Target, for_iree
 
 VERSION = f"{version.VERSION} {version.REVISIONS}"
 TIMEOUT_S = 600.0
@@ -35,7 +35,7 @@ _COMMON_FLAGS = (
 
 def target_flags(target: Target) -> list[str]:
     if isinstance(target, GpuTarget):
-        return [f"--iree-hal-target-device={target.device}", f"--iree-{target.device}-target={target.arch}"]
+        return [f"--iree-hal-target-device={target.device}", f"--iree-{target.device}-target={for_iree(target).arch}"]
     return [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",

@@ -14,6 +14,7 @@ from shark.iree_utils import Compiler, parse, serialize
 from shark.kernels.cpu.plan import plan_cpu
 from shark.kernels.gpu.plan import GpuPlan, attach, plan_gpu, read_back
 from shark.kernels.plan import Plan
+from shark.kernels.triton.link import link
 from shark.program import Program, weight_names
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
@@ -84,6 +85,9 @@ def generate_code(planned: Planned, compiler: Compiler, lists_all: bool = True) 
     source = compiler.advance(source, phase, "executable-configurations")
     module = parse(source)
     rows = read_back(module, decided, attached) if isinstance(decided, GpuPlan) else decided.rows
+    if isinstance(decided, GpuPlan) and decided.triton:
+        rows |= link(module, decided.triton, compiler)
+        source = module.operation.get_asm(binary=True, enable_debug_info=True)
     return compiler.finish(source, "executable-configurations"), read_dispatches(module, rows)
 
 

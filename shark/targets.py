@@ -34,6 +34,8 @@ class GpuTarget:
     max_threads: int = 1024
     vendor: int | None = None  # the PCI id of the only maker whose Vulkan devices run this target
     host_subgroup_size: int | None = None  # the default size that such a device must report
+    triton_arch: int | None = None  # the compute capability that Triton builds for
+    iree_arch: str | None = None  # what IREE's own kernels are built for, if it refuses `arch`
 
 
 Target = CpuTarget | GpuTarget
@@ -63,17 +65,19 @@ CPU_TARGETS = {
 _KB = 1024
 _NVIDIA, _AMD = 0x10DE, 0x1002
 
-# IREE refuses sm_90 and sm_100. Those GPUs run PTX for sm_80, which their driver compiles at load.
+# IREE refuses sm_90 and sm_100. Those GPUs run its PTX for sm_80, which their driver compiles at load.
+# Triton's PTX for sm_90 has instructions that no other generation has.
 CUDA_TARGETS = {
     target.arch: target
     for target in (
         GpuTarget("cuda", "sm_70", 32, 96 * _KB),
         GpuTarget("cuda", "sm_75", 32, 64 * _KB),
-        GpuTarget("cuda", "sm_80", 32, 163 * _KB, ("f16", "bf16")),
-        GpuTarget("cuda", "sm_86", 32, 99 * _KB, ("f16", "bf16")),
-        GpuTarget("cuda", "sm_89", 32, 99 * _KB, ("f16", "bf16")),
-        GpuTarget("cuda", "sm_120", 32, 99 * _KB, ("f16", "bf16")),
-        GpuTarget("cuda", "sm_121", 32, 99 * _KB, ("f16", "bf16")),
+        GpuTarget("cuda", "sm_80", 32, 163 * _KB, ("f16", "bf16"), triton_arch=80),
+        GpuTarget("cuda", "sm_86", 32, 99 * _KB, ("f16", "bf16"), triton_arch=80),
+        GpuTarget("cuda", "sm_89", 32, 99 * _KB, ("f16", "bf16"), triton_arch=80),
+        GpuTarget("cuda", "sm_90", 32, 227 * _KB, ("f16", "bf16"), triton_arch=90, iree_arch="sm_80"),
+        GpuTarget("cuda", "sm_120", 32, 99 * _KB, ("f16", "bf16"), triton_arch=80),
+        GpuTarget("cuda", "sm_121", 32, 99 * _KB, ("f16", "bf16"), triton_arch=80),
     )
 }
 
@@ -92,4 +96,9 @@ VULKAN_TARGETS = {
 }
 
 TARGETS: dict[str, Mapping[str, Target]] = {"cpu": CPU_TARGETS, "cuda": CUDA_TARGETS, "vulkan": VULKAN_TARGETS}
-ALIASES = {"a100": "sm_80", "h100": "sm_80", "sm_87": "sm_86", "sm_90": "sm_80", "sm_100": "sm_80"}
+ALIASES = {"a100": "sm_80", "h100": "sm_90", "sm_87": "sm_86", "sm_100": "sm_80"}
+
+
+def for_iree(target: GpuTarget) -> GpuTarget:
+    """The target of IREE's own codegen."""
+    return CUDA_TARGETS[target.iree_arch] if target.iree_arch else target

@@ -54,6 +54,11 @@ def gpu_entry(pipeline, tile, threads, **rest):
     return {"pipeline": pipeline, "work_group_tile_sizes": tile, "work_group_sizes": threads, **rest}
 
 
+def triton_entry(tile=None, warps=None, **rest):
+    sizes = {"work_group_tile_sizes": tile, "work_group_sizes": warps and [32 * warps]}
+    return {"pipeline": "GPU_TRITON", "match": {}, **{key: value for key, value in sizes.items() if value}, **rest}
+
+
 def tiny_bert(layers=2, **sizes):
     import transformers
 

@@ -72,6 +72,13 @@ class Assignment:
             found = ((each.serial, single.get(each.serial) or self._matching_op(each)) for each in matmuls)
             self._chosen = {serial: choice for serial, choice in found if choice}
 
+    @property
+    def choices(self) -> Sequence[Choice]:
+        return self._choices
+
+    def chosen(self, serial: int) -> Choice | None:
+        return self._chosen.get(serial)
+
     def split_k(self, serial: int) -> int:
         return self._chosen[serial].entry.split_k if serial in self._chosen else 1
 
@@ -79,14 +86,18 @@ class Assignment:
         """Equal for matmuls that may run as one."""
         return self._chosen[serial].entry.model_dump_json(exclude={"match"}) if serial in self._chosen else None
 
-    def take(self, matmuls: Sequence[Matmul], joint: MatmulShape | None = None) -> list[Choice | None]:
+    def offer(self, matmuls: Sequence[Matmul], joint: MatmulShape | None = None) -> list[Choice | None]:
         """The entries for the matmuls of one kernel. One that gives their `joint` N comes first."""
         together = self._matching(joint) if joint and not self._is_positional else None
         own = self._chosen.get(matmuls[0].serial) if matmuls else None
         is_single = own and own.entry.match and own.entry.match.index is not None
         if is_single or (together and not (together.entry.match and together.entry.match.n)):
             together = None
-        choices = [together or self._chosen.get(matmul.serial) for matmul in matmuls]
+        return [together or self._chosen.get(matmul.serial) for matmul in matmuls]
+
+    def take(self, matmuls: Sequence[Matmul], joint: MatmulShape | None = None) -> list[Choice | None]:
+        """What `offer` gives, checked, and counted as used."""
+        choices = self.offer(matmuls, joint)
         for matmul, choice in zip(matmuls, choices, strict=True):
             if choice:
                 self._used.add(choice.number)
@@ -94,7 +105,7 @@ class Assignment:
                     raise choice.error("match", "convolutions take entries only on the CPU. Remove it.")
                 if matmul.shape.dynamic and choice.entry.pipeline != "CPU":
                     raise choice.error(
-                        "match", f"a GPU's tiles must divide the op, and {matmul.shape} is dynamic. Remove it."
+                        "match", f"a GPU entry needs fixed sizes, and {matmul.shape} is dynamic. Remove it."
                     )
                 if choice.entry.split_k > 1 and ("k" in matmul.shape.dynamic or matmul.shape.k % choice.entry.split_k):
                     raise choice.error("split_k", f"{choice.entry.split_k} does not divide the K of {matmul.shape}.")

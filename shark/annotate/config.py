@@ -16,7 +16,9 @@ MAX_TILE = 1 << 20
 
 Size = Annotated[StrictInt, Field(ge=1)]
 Tile = Annotated[StrictInt, Field(ge=1, le=MAX_TILE)]
-Pipeline = Literal["CPU", "GPU", "GPU_TENSORCORE", "SPIRVCooperativeMatrixVectorize", "SPIRVMatmulPromoteVectorize"]
+Pipeline = Literal[
+    "CPU", "GPU", "GPU_TENSORCORE", "GPU_TRITON", "SPIRVCooperativeMatrixVectorize", "SPIRVMatmulPromoteVectorize"
+]
 
 Precision = Literal["f32", "tf32", "f16", "bf16", "int16", "int8"]
 

@@ -11,7 +11,7 @@ from shark.graph.read import Graph
 from shark.kernels.forms import Attention, Contraction, form_of
 from shark.kernels.fusion import fuse
 
-_MAX_SIDE_BY_SIDE = 4
+MAX_SIDE_BY_SIDE = 4
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def groups_of(
             )
             group = open_groups.get(key)
             # The joint kernel runs where its first matmul did, so all that it reads must exist by then.
-            if group and len(group) < _MAX_SIDE_BY_SIDE:
+            if group and len(group) < MAX_SIDE_BY_SIDE:
                 first = order[next(iter(group))]
                 if all(t.constant or order.get(t, -1) < first for t in tensors_read(value)):
                     group[output] = value

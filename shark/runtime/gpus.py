@@ -18,11 +18,12 @@ class Gpu:
 
 
 def cuda_targets(major: int, minor: int) -> tuple[GpuTarget, ...]:
-    """PTX runs on its own generation and on all later ones."""
+    """PTX runs on its own generation and on all later ones, but for Hopper's."""
     capability = major * 10 + minor
     older = [target for target in reversed(CUDA_TARGETS.values()) if int(target.arch[3:]) <= capability]
-    # On data-centre GPUs that IREE does not know, sm_80 has the right amount of shared memory.
-    return tuple(sorted(older, key=lambda target: not (major in (9, 10) and target.arch == "sm_80")))
+    older = [target for target in older if target.arch != "sm_90" or capability == 90]
+    # On data-centre GPUs that IREE does not know, sm_80 comes nearer to their shared memory than later targets do.
+    return tuple(sorted(older, key=lambda target: not (major in (9, 10) and target.arch in ("sm_90", "sm_80"))))
 
 
 def vulkan_targets(description: str) -> tuple[GpuTarget, ...]:

@@ -170,8 +170,8 @@ class _Grid:
         values = [self.read(name, kind).astype(_TYPES[to.removesuffix("x2")]) for (name,) in reversed(sources)]
         self.write_packed(*result, values)
 
-    def op_setp(self, modifiers, results, left, right):
-        test, kind = modifiers
+    def op_setp(self, modifiers, results, left, right, other=None):
+        test, *joined, kind = modifiers
         if kind.endswith("x2"):
             pairs = zip(self.unpacked(*left, kind[:-2], 2), self.unpacked(*right, kind[:-2], 2), strict=True)
         else:
@@ -179,9 +179,10 @@ class _Grid:
         for name, (a, b) in zip(results, pairs, strict=True):
             unordered = (a != a) | (b != b)
             if test in ("nan", "num"):
-                self.write(name, unordered == (test == "nan"))
+                outcome = unordered == (test == "nan")
             else:
-                self.write(name, np.where(unordered, test.endswith("u"), getattr(operator, test[:2])(a, b)))
+                outcome = np.where(unordered, test.endswith("u"), getattr(operator, test[:2])(a, b))
+            self.write(name, _ARITHMETIC[joined[0]](outcome, self.read(*other, "pred")) if joined else outcome)
 
     def op_selp(self, modifiers, result, chosen, other, condition):
         (kind,) = modifiers

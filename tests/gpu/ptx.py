@@ -35,6 +35,7 @@ def kernels(binary):
     return {
         name: _kernel(parameters, threads, body)
         for module in modules(binary)
+        if ".maxntid" in module  # Triton's have .reqntid.
         for name, parameters, threads, body in re.findall(pattern, re.sub("//.*", "", module), re.DOTALL | re.MULTILINE)
     }
 

@@ -11,7 +11,7 @@ from shark.runtime.devices import Device
         ((7, 5), "sm_75"),
         ((8, 0), "sm_80"),
         ((8, 7), "sm_86"),
-        ((9, 0), "sm_80"),
+        ((9, 0), "sm_90"),
         ((10, 0), "sm_80"),
         ((12, 0), "sm_120"),
     ],
@@ -20,6 +20,7 @@ def test_the_target_for_each_cuda_generation(capability, arch):
     targets = gpus.cuda_targets(*capability)
     assert targets[0].arch == arch
     assert all(int(target.arch[3:]) <= capability[0] * 10 + capability[1] for target in targets)
+    assert ("sm_90" in [target.arch for target in targets]) == (capability == (9, 0))
 
 
 @pytest.mark.parametrize(

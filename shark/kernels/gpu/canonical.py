@@ -13,7 +13,7 @@ from shark.iree_utils import operations
 from shark.kernels.gpu.schedule import Schedule
 from shark.runtime.executable import OVERFLOW_FUNCTION
 
-_F16_OVERFLOW = 65520.0  # the least value that rounds to infinity
+F16_OVERFLOW = 65520.0  # the least value that rounds to infinity
 _FLAG = "shark_overflow"
 
 
@@ -56,7 +56,15 @@ def rewrite(matmul: Matmul, label: str, schedule: Schedule, reports_overflow: bo
     order = [*batch, *m, *n]
     product = text.reshaped(product, [axes.sizes[axis] for axis in order if axis is not None])
     result = text.result(product, order, initial, start, adds=not matmul.starts_at_zero)
-    _replace(op, text.function(result), label)
+    op.result.replace_all_uses_with(_insert(op, text.function(result), label))
+
+
+def scan_operands(matmul: Matmul, places: Sequence[int]) -> None:
+    """Raises the overflow flag for operands that a generated kernel narrows."""
+    text = _Text(matmul.axes.sizes, [operand.type for operand in matmul.op.operands])
+    for place in places:
+        text.raise_flag(text.arguments[place])
+    _insert(matmul.op, text.function(text.arguments[0]), "")
 
 
 def declare_overflow_flag(module: ir.Module) -> None:
@@ -74,7 +82,8 @@ def declare_overflow_flag(module: ir.Module) -> None:
         op.move_before(first)  # IREE cannot lower a store to a global that is declared after it.
 
 
-def _replace(op: ir.Operation, function: str, label: str) -> None:
+def _insert(op: ir.Operation, function: str, label: str) -> ir.Value:
+    """Puts the function's body before `op`, on that op's operands, and returns its result."""
     with op.context:
         snippet = ir.Module.parse(f"util.global private mutable @{_FLAG} : tensor<f32>\n{function}")
         block = snippet.body.operations[1].regions[0].blocks[0]
@@ -86,8 +95,9 @@ def _replace(op: ir.Operation, function: str, label: str) -> None:
                 is_matmul = nested.name.endswith(("matmul", "dispatch.region"))
                 nested.location = ir.Location.name(label, op.location) if is_matmul else op.location
             inner.move_before(op)
-        op.result.replace_all_uses_with(terminator.operands[0])
+        result = terminator.operands[0]
         terminator.erase()
+    return result
 
 
 class _Value:
@@ -138,7 +148,7 @@ class _Text:
                 %marked = arith.select %overflows, %nan, %in0 : f32
                 {_converted("%marked", x.dtype, dtype)}"""
             if reports_overflow:
-                self._raise_flag(x)
+                self.raise_flag(x)
         empty = self._add("tensor.empty() : {}", [self._sizes[axis] for axis in order if axis is not None], dtype)
         return self._generic(order, [(x, axes), (empty, order)], body)
 
@@ -171,7 +181,7 @@ class _Text:
             order, [(value, axes), (initial, axes), (empty, axes)], f"%value = arith.addf %in0, %in1 : {initial.dtype}"
         )
 
-    def _raise_flag(self, x: _Value) -> None:
+    def raise_flag(self, x: _Value) -> None:
         """Counts by rows first, which spreads the work over the GPU, and which for a weight is done once, at load."""
         rows = self.reshaped(x, [math.prod(x.shape[:-1]), x.shape[-1]])
         body = f"{_OVERFLOWS}\n%one = arith.uitofp %overflows : i1 to f32\n%value = arith.addf %one, %in1 : f32"
@@ -213,7 +223,7 @@ class _Text:
 
 
 _OVERFLOWS = f"""%size = math.absf %in0 : f32
-    %limit = arith.constant {_F16_OVERFLOW} : f32
+    %limit = arith.constant {F16_OVERFLOW} : f32
     %infinity = arith.constant 0x7F800000 : f32
     %large = arith.cmpf oge, %size, %limit : f32
     %finite = arith.cmpf olt, %size, %infinity : f32

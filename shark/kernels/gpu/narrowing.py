@@ -8,11 +8,10 @@ from shark.annotate.config import Entry
 from shark.errors import ConfigError
 from shark.graph.matmuls import Matmul, MatmulShape
 from shark.kernels.gpu.canonical import compiled_shape
-from shark.kernels.gpu.schedule import schedule_for
+from shark.kernels.gpu.schedule import ENOUGH_WORK_GROUPS, schedule_for
 from shark.targets import GpuTarget
 
 _BY_ACCURACY = ("f16", "bf16")
-_ENOUGH_WORK_GROUPS = 128  # about one for each multiprocessor of a large GPU
 
 
 def narrow_entries(matmul: Matmul, target: GpuTarget) -> list[Entry]:
@@ -28,7 +27,7 @@ def _entry(shape: MatmulShape, target: GpuTarget, precision: str) -> Entry | Non
     def preference(tile: tuple[int, int, int]) -> tuple[int, ...]:
         """Larger tiles load less, as long as there are enough of them to fill the GPU."""
         m, n, k = tile
-        return min(shape.b * (shape.m // m) * (shape.n // n), _ENOUGH_WORK_GROUPS), m * n, n, k
+        return min(shape.b * (shape.m // m) * (shape.n // n), ENOUGH_WORK_GROUPS), m * n, n, k
 
     tiles = itertools.product((16, 32, 64), (16, 32, 64), (16, 32))
     for m, n, k in sorted(tiles, key=preference, reverse=True):

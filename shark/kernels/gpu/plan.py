@@ -16,7 +16,8 @@ from shark.iree_utils import operations
 from shark.kernels.gpu import canonical
 from shark.kernels.gpu.schedule import Schedule, schedule_for
 from shark.kernels.plan import Plan
-from shark.kernels.splice import erase_unused
+from shark.kernels.splice import erase_unused, splice
+from shark.kernels.triton.plan import Launch, TritonPlanner, is_triton
 from shark.runtime.dispatches import Dispatch
 from shark.targets import GpuTarget
 
@@ -26,12 +27,21 @@ _MATMUL_OPS = ("linalg.generic", "linalg.matmul", "linalg.batch_matmul", "linalg
 @dataclass(frozen=True)
 class GpuPlan(Plan):
     schedules: dict[str, Schedule] = dataclasses.field(default_factory=dict)  # by label
+    triton: dict[str, Launch] = dataclasses.field(default_factory=dict)  # by label
 
 
 def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan:
     plan, scheduled = GpuPlan(), {}
-    for matmul in graph.matmuls:
+    triton = TritonPlanner(graph, assignment, target, plan)
+    plan.triton.update(triton.launches)
+    for matmul in (each for each in graph.matmuls if each.serial not in triton.precisions):
         (choice,) = assignment.take([matmul])
+        if choice and is_triton(choice):
+            raise choice.error(
+                "match",
+                f"{choice.entry.pipeline} takes f32 matmuls whose operands and epilogue have fixed sizes, "
+                f"and cannot take {matmul.shape}. Leave it out of the match.",
+            )
         label, shape = f"shark.{matmul.serial}", matmul.shape
         row = Dispatch(shape.op, shape.dimensions, "IREE", matmuls=1, flops=shape.flops, location=matmul.location)
         if choice:
@@ -55,10 +65,15 @@ def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan
             with graph.module.context:
                 matmul.op.location = ir.Location.name(label, matmul.op.location)
         plan.rows[label] = row
-    narrowed = [matmul.result for label, matmul in scheduled.items() if plan.rows[label].precision == "f16"]
-    reports_overflow = bool(narrowed) and hides_nan(graph, narrowed)
+    narrowed = [matmul for label, matmul in scheduled.items() if plan.rows[label].precision == "f16"]
+    in_triton = [matmul for matmul in graph.matmuls if triton.precisions.get(matmul.serial) == "f16"]
+    results = [matmul.result for matmul in (*narrowed, *in_triton)]
+    reports_overflow = bool(results) and hides_nan(graph, results)
     if reports_overflow:
         canonical.declare_overflow_flag(graph.module)
+        for matmul in in_triton:
+            canonical.scan_operands(matmul, triton.stored_operands(matmul))
+    splice(graph, [(launch.kernel, label) for label, launch in plan.triton.items()])
     for label, matmul in scheduled.items():
         canonical.rewrite(matmul, label, plan.schedules[label], reports_overflow)
     erase_unused(graph.module)

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from shark.annotate.assign import Choice
 from shark.graph.matmuls import MatmulShape
-from shark.targets import GpuTarget
+from shark.targets import GpuTarget, for_iree
+
+ENOUGH_WORK_GROUPS = 128  # about one for each multiprocessor of a large GPU
 
 _MATRIX_PIPELINES = ("GPU_TENSORCORE", "SPIRVCooperativeMatrixVectorize")
 _ELEMENT_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
@@ -73,10 +75,10 @@ class Schedule:
 
 
 def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Schedule:
-    entry, notes = choice.entry, []
+    entry, notes, target = choice.entry, [], for_iree(target)
     if shape.dtype not in _ELEMENT_BYTES:
         raise choice.error("match", f"GPU entries are for {', '.join(_ELEMENT_BYTES)}, and this is {shape}. Remove it.")
-    tile, threads = _tile(choice, shape), _threads(choice, target)
+    tile, threads = _tile(choice, shape), threads_of(choice, target)
     wants_matrices = entry.pipeline in _MATRIX_PIPELINES
     narrow_type = _operand_type(choice, shape)
     uses_matrices = wants_matrices and narrow_type in target.matrix_types
@@ -92,11 +94,7 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
         if laid_out != threads:
             notes.append(f"threads {'x'.join(map(str, threads))} rearranged to cover the tile")
         threads = laid_out
-    sums = tile[0] * tile[1] // math.prod(threads)
-    if sums > _MAX_SUMS_PER_THREAD or (not uses_matrices and sums * tile[2] > _MAX_UNROLLED_PRODUCTS):
-        raise choice.error(
-            "work_group_tile_sizes", "is more than a thread's registers hold. Shrink it, or add threads."
-        )
+    check_registers(choice, tile[0] * tile[1] // math.prod(threads), 0 if uses_matrices else tile[2])
     operand_type = narrow_type if uses_matrices else shape.dtype
     stage_bytes = _stage_bytes(tile, _ELEMENT_BYTES[operand_type])
     if stage_bytes > target.shared_memory:
@@ -131,6 +129,14 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
     )
 
 
+def check_registers(choice: Choice, sums: int, unrolled: int) -> None:
+    """A thread holds `sums`, and adds `unrolled` products to each without tensor cores in one step along K."""
+    if sums > _MAX_SUMS_PER_THREAD or sums * unrolled > _MAX_UNROLLED_PRODUCTS:
+        raise choice.error(
+            "work_group_tile_sizes", "is more than a thread's registers hold. Shrink it, or add threads."
+        )
+
+
 def _operand_type(choice: Choice, shape: MatmulShape) -> str:
     """What the entry asks for, whether or not the device has tensor cores for it."""
     pipeline, asked = choice.entry.pipeline, choice.entry.precision
@@ -163,7 +169,7 @@ def _tile(choice: Choice, shape: MatmulShape) -> tuple[int, int, int]:
     return m, n, k
 
 
-def _threads(choice: Choice, target: GpuTarget) -> tuple[int, int, int]:
+def threads_of(choice: Choice, target: GpuTarget) -> tuple[int, int, int]:
     if not choice.entry.work_group_sizes:
         raise choice.error("work_group_sizes", "missing. A GPU entry needs it, as threads in [x, y, z].")
     x, y, z = [*choice.entry.work_group_sizes, 1, 1][:3]
