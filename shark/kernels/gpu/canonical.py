@@ -56,7 +56,7 @@ def rewrite(matmul: Matmul, label: str, schedule: Schedule, reports_overflow: bo
     order = [*batch, *m, *n]
     product = text.reshaped(product, [axes.sizes[axis] for axis in order if axis is not None])
     result = text.result(product, order, initial, start, adds=not matmul.starts_at_zero)
-    op.result.replace_all_uses_with(_insert(op, text.function(result), label))
+    op.result.replace_all_uses_with(_insert(op, op.operands, text.function(result), label))
 
 
 def scan_operands(matmul: Matmul, places: Sequence[int]) -> None:
@@ -64,7 +64,15 @@ def scan_operands(matmul: Matmul, places: Sequence[int]) -> None:
     text = _Text(matmul.axes.sizes, [operand.type for operand in matmul.op.operands])
     for place in places:
         text.raise_flag(text.arguments[place])
-    _insert(matmul.op, text.function(text.arguments[0]), "")
+    _insert(matmul.op, matmul.op.operands, text.function(text.arguments[0]))
+
+
+def transposed(value: ir.Value, rows: int, columns: int, before: ir.Operation) -> ir.Value:
+    """The transpose of `value`, taken as a matrix."""
+    text = _Text({}, [value.type])
+    return _insert(
+        before, [value], text.function(text.transposed(text.reshaped(text.arguments[0], [rows, columns]), [1, 0]))
+    )
 
 
 def declare_overflow_flag(module: ir.Module) -> None:
@@ -82,12 +90,12 @@ def declare_overflow_flag(module: ir.Module) -> None:
         op.move_before(first)  # IREE cannot lower a store to a global that is declared after it.
 
 
-def _insert(op: ir.Operation, function: str, label: str) -> ir.Value:
-    """Puts the function's body before `op`, on that op's operands, and returns its result."""
+def _insert(op: ir.Operation, operands: Sequence[ir.Value], function: str, label: str = "") -> ir.Value:
+    """Puts the function's body before `op`, on `operands`, and returns its result."""
     with op.context:
         snippet = ir.Module.parse(f"util.global private mutable @{_FLAG} : tensor<f32>\n{function}")
         block = snippet.body.operations[1].regions[0].blocks[0]
-        for argument, operand in zip(block.arguments, op.operands, strict=True):
+        for argument, operand in zip(block.arguments, operands, strict=True):
             argument.replace_all_uses_with(operand)
         *body, terminator = [inner.operation for inner in block.operations]
         for inner in body:

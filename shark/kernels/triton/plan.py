@@ -16,6 +16,7 @@ from shark.kernels.plan import Plan
 from shark.kernels.triton.attention import attention_kernel, fits_one_kernel
 from shark.kernels.triton.builder import can_write
 from shark.kernels.triton.kernel import MAX_BINDINGS, WARP, TritonKernel
+from shark.kernels.triton.layout import with_k_innermost
 from shark.kernels.triton.matmul import matmul_kernel
 from shark.kernels.triton.ptx import triton_version
 from shark.kernels.triton.rows import row_kernel, suits_triton
@@ -102,6 +103,11 @@ class TritonPlanner:
         shape, parts = group.joint_shape or group.matmuls[0].shape, choices[0].entry.split_k
         settings = matmul_settings(choices[0], shape, self._target)
         values, sums = group.values, {}
+        if settings.precision == "tf32":
+            ops = (matmul.op for matmul in group.matmuls)
+            values = {
+                out: with_k_innermost(out, value, op) for (out, value), op in zip(values.items(), ops, strict=True)
+            }
         if parts > 1:
             pairs = [list(split_k(output, value, parts).items()) for output, value in values.items()]
             values, sums = dict(pair[0] for pair in pairs), dict(pair[1] for pair in pairs)
