@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from shark.errors import DeviceError
 from shark.files import PathLike
+from shark.runtime import dlpack
 from shark.runtime.devices import Device
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
@@ -47,6 +48,10 @@ class CompiledModel:
         """Stands in for the model: the same arguments, structure and kind of tensor."""
         tensors = self._signature.tensors(args, kwargs)
         framework = framework_of(tensors[0]) if tensors else None
+        if framework == "torch" and isinstance(self._session, Session) and dlpack.are_on(str(self._device), tensors):
+            self._signature.arrays([dlpack.stand_in(tensor) for tensor in tensors])
+            outputs = self._session.run([tensor.detach() for tensor in tensors], on_device=True)
+            return self._signature.results.build(iter(outputs))
         if framework is None or framework == "numpy":
             framework = self._returns
         return self._signature.results.build(iter([from_numpy(a, framework) for a in self._run(tensors)]))

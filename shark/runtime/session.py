@@ -5,11 +5,13 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 
 from shark.errors import DeviceError, InputError
+from shark.runtime import dlpack
 from shark.runtime.devices import Device, keep_forever
 from shark.runtime.executable import OVERFLOW_FUNCTION, Executable
 from shark.runtime.tensors import Array, TensorSpec
@@ -38,27 +40,33 @@ class Session:
         weights, state = self._executable.weights, self._signature.state
         self._set_state([np.ndarray(spec.shape, spec.numpy_dtype, weights[name]) for name, spec in state])
 
-    def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Calls the program. The outputs are the caller's own. A call that raises changes no state."""
+    def run(self, arrays: Sequence[Any], on_device: bool = False) -> list[Any]:
+        """Calls the program. The outputs are the caller's own. A call that raises changes no state.
+
+        Inputs and outputs are NumPy's arrays or, with `on_device`, PyTorch's tensors on this device.
+        """
         signature = self._signature
-        if signature.written and (fixed := [p for p in signature.written if not arrays[p].flags.writeable]):
+        if signature.written and (
+            fixed := [p for p in signature.written if not (on_device or arrays[p].flags.writeable)]
+        ):
             raise InputError(f"The model writes to {signature.input_names[fixed[0]]}, which is read-only. Pass a copy.")
         for place in signature.written:
-            if any(other != place and np.shares_memory(arrays[place], each) for other, each in enumerate(arrays)):
+            overlap = dlpack.share_memory if on_device else np.shares_memory
+            if any(other != place and overlap(arrays[place], each) for other, each in enumerate(arrays)):
                 name = signature.input_names[place]
                 raise InputError(f"The model writes to {name}, which shares memory with another input. Pass a copy.")
         with self._lock:
             try:
-                arguments = self._arguments(arrays)
+                arguments = self._arguments(arrays, on_device)
                 views = iter(self._invoke(self._function, arguments))
-                download = self._transfers.download
+                download = self._transfers_of(arrays, on_device).download
                 state = [next(views) for _ in signature.state]
                 written = [download(next(views), signature.inputs[place]) for place in signature.written]
                 outputs = [download(next(views), spec) for spec in signature.outputs]
                 if self._overflow:
                     self._refuse_overflow()
                 for check in signature.index_checks:
-                    check.enforce(download(next(views), check.spec))
+                    check.enforce(self._transfers.download(next(views), check.spec))
             except _RUNTIME_ERRORS as error:
                 raise DeviceError(f"The model failed while it ran: {error}") from error
             self._state = state
@@ -90,14 +98,18 @@ class Session:
             pairs = zip(self._signature.state, arrays, strict=True)
             self._state = [self._transfers.upload(name, array, spec) for (name, spec), array in pairs]
 
-    def _arguments(self, arrays: Sequence[Array]) -> rt.VmVariantList:
+    def _transfers_of(self, arrays: Sequence[Any], on_device: bool) -> Transfers | dlpack.DeviceTransfers:
+        return dlpack.DeviceTransfers(self._transfers, arrays[0].device) if on_device else self._transfers
+
+    def _arguments(self, arrays: Sequence[Any], on_device: bool = False) -> rt.VmVariantList:
         if self._is_forked:
             self._load_after_fork()
         arguments = rt.VmVariantList(len(self._state) + len(arrays))
         for view in self._state:
             arguments.push_ref(view)
+        upload = self._transfers_of(arrays, on_device).upload
         for place, spec in enumerate(self._signature.inputs):
-            arguments.push_ref(self._transfers.upload(place, arrays[place], spec))
+            arguments.push_ref(upload(place, arrays[place], spec))
         return arguments
 
     def _invoke(self, function: rt.VmFunction, arguments: rt.VmVariantList) -> list[rt.HalBufferView]:
@@ -110,7 +122,7 @@ class Session:
         if self._transfers.download(flag, TensorSpec((), "float32")):
             raise InputError(
                 "A value beyond 65,504 reached a matmul that the config narrows to f16. "
-                "Scale the inputs, or change that entry's pipeline from GPU_TENSORCORE to GPU."
+                "Scale the inputs, or give that entry another precision or pipeline."
             )
 
     def _load_after_fork(self) -> None:

@@ -37,18 +37,26 @@ class Transfers:
     """
 
     def __init__(self, device: rt.HalDevice, is_host: bool) -> None:
-        self._device, self._is_host = device, is_host
+        self.device, self._is_host = device, is_host
         self._slots: dict[object, _Slot] = {}
+        self._outbox: rt.HalBuffer | None = None
         self._semaphore, self._copies = device.create_semaphore(0), 0
 
     def upload(self, key: object, array: Array, spec: TensorSpec) -> rt.HalBufferView:
         """The view is valid until the next upload with the same `key`."""
-        slot = self._slots.get(key)
-        if slot is None or slot.place.shape != array.shape:
-            slot = self._slots[key] = self._reshaped(slot, array.shape, spec)
+        slot = self._slot(key, array.shape, spec)
         slot.place[...] = array
         if slot.staging:
             self._copy(slot.staging, slot.buffer)
+        return slot.view
+
+    def upload_buffer(
+        self, key: object, source: rt.HalBuffer | None, shape: tuple[int, ...], spec: TensorSpec
+    ) -> rt.HalBufferView:
+        """As `upload`, from the device's own memory. An empty tensor has no `source`."""
+        slot = self._slot(key, shape, spec)
+        if source:
+            self._copy(source, slot.buffer)
         return slot.view
 
     def download(self, view: rt.HalBufferView, spec: TensorSpec) -> Array:
@@ -62,10 +70,32 @@ class Transfers:
             self._copy(view.get_buffer(), readable)
         return np.ndarray(shape, spec.numpy_dtype, _mapped(readable, nbytes)).copy()
 
+    def exportable(self, view: rt.HalBufferView) -> rt.HalBufferView:
+        """A copy of its bytes, valid until the next one. IREE cannot export the pooled memory of results on CUDA."""
+        buffer = view.get_buffer()
+        if self._outbox is None or self._outbox.byte_length() < buffer.byte_length():
+            self._outbox = self.device.allocator.allocate_buffer(
+                rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, buffer.byte_length()
+            )
+        self._copy(buffer, self._outbox)
+        return rt.HalBufferView(self._outbox, [view.byte_length], rt.HalElementType.UINT_8)
+
+    def _copy(self, source: rt.HalBuffer, destination: rt.HalBuffer) -> None:
+        before, after = ([(self._semaphore, self._copies + step)] for step in (0, 1))
+        self.device.queue_copy(source, destination, before, after)
+        self._copies += 1
+        self._semaphore.wait(self._copies)
+
+    def _slot(self, key: object, shape: tuple[int, ...], spec: TensorSpec) -> _Slot:
+        slot = self._slots.get(key)
+        if slot is None or slot.place.shape != shape:
+            slot = self._slots[key] = self._reshaped(slot, shape, spec)
+        return slot
+
     def _reshaped(self, old: _Slot | None, shape: Sequence[int], spec: TensorSpec) -> _Slot:
         # Shaders read whole words, and no buffer may be empty.
         nbytes = TensorSpec(tuple(shape), spec.dtype).nbytes // 4 * 4 + 4
-        allocator, usage = self._device.allocator, rt.BufferUsage.DEFAULT
+        allocator, usage = self.device.allocator, rt.BufferUsage.DEFAULT
         if old and old.memory.size >= nbytes:
             memory, buffer, staging = old.memory, old.buffer, old.staging
         elif self._is_host:
@@ -85,13 +115,7 @@ class Transfers:
     def _staging(self, nbytes: int) -> rt.HalBuffer:
         kind = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED
-        return self._device.allocator.allocate_buffer(int(kind), int(usage), nbytes)
-
-    def _copy(self, source: rt.HalBuffer, destination: rt.HalBuffer) -> None:
-        before, after = ([(self._semaphore, self._copies + step)] for step in (0, 1))
-        self._device.queue_copy(source, destination, before, after)
-        self._copies += 1
-        self._semaphore.wait(self._copies)
+        return self.device.allocator.allocate_buffer(int(kind), int(usage), nbytes)
 
 
 _BYTE = np.dtype(np.uint8)
