@@ -53,7 +53,9 @@ def compile_model(options: argparse.Namespace) -> None:
 def run_model(options: argparse.Namespace) -> None:
     """Run a model on the inputs, compiling it first unless it is a saved one."""
     inputs = _inputs(options)
-    if frontend_of(options.model) == "saved" and not (options.model_config_path or options.target):
+    if frontend_of(options.model) == "saved" and not (
+        options.model_config_path or options.target or options.cuda_graphs
+    ):
         runner = load(options.model, options.device, threads=options.threads)
     else:
         runner = _runner(options, inputs)
@@ -161,6 +163,7 @@ def _runner(options: argparse.Namespace, inputs: object, compile_only: bool = Fa
             dynamic_shapes=options.dynamic_shapes,
             verify=options.verify,
             compile_only=compile_only,
+            cuda_graphs=options.cuda_graphs,
         )
 
 
@@ -208,6 +211,7 @@ def _parser() -> argparse.ArgumentParser:
     add_flag(compiling, "save_mlir", metavar="FILE", help="also write the IR")
     running = add_command("run", run_model, "an .npz or .npy file for the outputs")
     for command in (compiling, running):
+        add_flag(command, "cuda_graphs", action="store_true", help="launch a call's kernels as one CUDA graph")
         add_flag(
             command,
             "no_verify",

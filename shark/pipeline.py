@@ -97,7 +97,9 @@ def build_without_weights(planned: Planned, program: Program, compiler: Compiler
     packings = {name: packing for name, packing in planned.plan.packings.items() if name in planned.weights}
     names = [*planned.weights, *(name for name, _ in program.signature.state)]
     layout = Weights(np.empty(0, np.uint8), dict.fromkeys(names, (0, 0)), packings)
-    return Executable(binary, program.entry_point, layout, planned.signature, compiler.target, dispatches)
+    return Executable(
+        binary, program.entry_point, layout, planned.signature, compiler.target, dispatches, compiler.cuda_graphs
+    )
 
 
 def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:

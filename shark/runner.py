@@ -9,7 +9,7 @@ from shark import pipeline
 from shark.annotate.assign import check_device
 from shark.annotate.config import Config
 from shark.annotate.reading import read_config
-from shark.errors import ConfigWarning, SharkError
+from shark.errors import ConfigWarning, DeviceError, SharkError
 from shark.files import PathLike, write_atomically
 from shark.frontends import read_model
 from shark.frontends.dimensions import resized
@@ -36,10 +36,13 @@ def prepare(
     target: str | None,
     repro_dir: PathLike | None,
     compile_only: bool = False,
+    cuda_graphs: bool = False,
 ) -> tuple[Device, Compiler, Config | None]:
     """Checks all that can be checked without the model."""
-    where = Device.parse(device, threads)
-    compiler = Compiler(where.target(target), repro_dir)
+    where = replace(Device.parse(device, threads), cuda_graphs=cuda_graphs)
+    if cuda_graphs and where.kind != "cuda":
+        raise DeviceError(f"cuda_graphs is for CUDA, and the device is {where}. Leave it out.")
+    compiler = Compiler(where.target(target), repro_dir, cuda_graphs=cuda_graphs)
     if not compile_only:
         where.require(compiler.target)
     return where, compiler, checked_config(model_config_path, compiler.target)
@@ -89,6 +92,7 @@ class SharkRunner(CompiledModel):
         verify: Compare with the framework on `inputs`, and raise on a mismatch.
         target: The architecture to build for. The default is the device's own.
         compile_only: Build without running, so that `target` need not be present.
+        cuda_graphs: Launch a call's kernels as one CUDA graph.
         repro_dir: Where a compiler failure leaves the files that reproduce it.
 
     Attributes:
@@ -109,9 +113,12 @@ class SharkRunner(CompiledModel):
         verify: bool = True,
         target: str | None = None,
         compile_only: bool = False,
+        cuda_graphs: bool = False,
         repro_dir: PathLike | None = None,
     ) -> None:
-        where, compiler, config = prepare(device, model_config_path, threads, target, repro_dir, compile_only)
+        where, compiler, config = prepare(
+            device, model_config_path, threads, target, repro_dir, compile_only, cuda_graphs
+        )
         program = replace(read_model(model, inputs, compiler, dynamic_shapes), is_partial=self._is_part_of_a_model)
         config = config or saved_config(program, compiler.target)
         linalg = pipeline.lower(program, compiler)
@@ -149,7 +156,7 @@ class SharkRunner(CompiledModel):
     def profile(self, inputs: object = None) -> Profile:
         """Each dispatch's time in a call on `inputs`, against the CPU's measured peak, and beside untuned if tuned."""
         device, arrays = self._for_tools(inputs)
-        compiler, untuned = Compiler(self.executable.target), None
+        compiler, untuned = Compiler(self.executable.target, cuda_graphs=device.cuda_graphs), None
         if self._source.config:
             program = program_of(self.executable, self._source)
             planned = pipeline.plan(pipeline.lower(program, compiler), program, None, compiler.target, device.threads)

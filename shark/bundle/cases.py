@@ -45,7 +45,6 @@ class Case:
     name: str
     executable: Executable  # Its weights are laid out, but have no memory.
     tolerance: float = 1e-4
-    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def measure(
         announce(case.name)
         try:
             session = Session(
-                case.executable.with_weights(weights), dataclasses.replace(device, cuda_graphs=case.cuda_graphs)
+                case.executable.with_weights(weights),
+                dataclasses.replace(device, cuda_graphs=case.executable.cuda_graphs),
             )
             outputs = session.run(inputs)
         except SharkError as error:

@@ -40,7 +40,7 @@ def build(options: argparse.Namespace) -> None:
                     planned, program, dataclasses.replace(compiler, cuda_graphs=graphs)
                 )
             narrows = any(row.narrowed for row in executable.dispatches)
-            cases.append(Case(label, executable, NARROWED if narrows else 1e-4, graphs))
+            cases.append(Case(label, executable, NARROWED if narrows else 1e-4))
     parameter_at = {array.ctypes.data: name for name, array in arrays.items()}
     parameters = {weight: parameter_at[array.ctypes.data] for weight, array in program.weights.items()}
     weights: dict[str, Data] = {weight: seeds[parameter] for weight, parameter in parameters.items()}

@@ -1,5 +1,6 @@
 """The calling side of a runner, which needs neither a framework nor the compiler."""
 
+import dataclasses
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ class Runs(Protocol):
 class CompiledModel:
     def __init__(self, executable: Executable, source: Source, device: Device | None, returns: str = "numpy") -> None:
         """`returns` is the kind of tensor that the model gives for NumPy inputs."""
+        device = device and dataclasses.replace(device, cuda_graphs=executable.cuda_graphs)
         self.executable = executable
         self._signature = executable.signature
         self._session: Runs | None = Session(executable, device) if device else None

@@ -23,6 +23,7 @@ class Executable:
     signature: Signature
     target: Target
     dispatches: Dispatches
+    cuda_graphs: bool = False  # built to run as a CUDA graph
 
     def with_weights(self, sources: Mapping[str, Array]) -> "Executable":
         """With a snapshot of `sources`, laid out as this binary reads them."""

@@ -26,6 +26,7 @@ def describe(executable: Executable) -> Json:
         "weights": executable.weights.spans,
         "packings": _plain(executable.weights.packings),
         "dispatches": _plain(executable.dispatches),
+        "cuda_graphs": executable.cuda_graphs,
     }
 
 
@@ -57,6 +58,7 @@ def restore(description: Json, binary: bytes, memory: Array) -> Executable:
         ),
         TARGETS[target["device"]][target["arch"]],
         Dispatches(Dispatch(**row) for row in _tuples(description["dispatches"])),
+        description.get("cuda_graphs", False),
     )
 
 

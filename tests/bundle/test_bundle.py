@@ -55,7 +55,7 @@ def test_the_cuda_bundle_has_both_configs_with_and_without_graphs(tmp_path):
     flags = ["--device=cuda", "--target=sm_80", "--model_config_path=tuned_configs/minilm_tf_gpu_config.json"]
     assert minilm.main([*flags, "--layers=1", f"--output={tmp_path}/check"]) == 0
     cases = read_bundle(tmp_path / "check").contests[0].cases
-    assert [(case.cuda_graphs, b"mma.sync" in case.executable.binary) for case in cases] == [
+    assert [(case.executable.cuda_graphs, b"mma.sync" in case.executable.binary) for case in cases] == [
         (False, False),
         (True, False),
         (False, True),
