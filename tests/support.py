@@ -86,5 +86,5 @@ def as_torch(inputs):
 
 def only_runtime(code):
     """`code`, on a machine that has only NumPy and IREE's runtime."""
-    absent = {"torch", "tensorflow", "iree.compiler", "rich", "pydantic", "platformdirs"}
+    absent = {"torch", "tensorflow", "iree.compiler", "rich", "pydantic", "platformdirs", "triton"}
     return f"import sys; sys.modules.update(dict.fromkeys({sorted(absent)})); {code}"

@@ -11,6 +11,8 @@ from shark.errors import ConfigError
 from shark.graph.matmuls import MatmulShape
 from shark.kernels.cpu.tiles import Problem, Tiles, best_register_tiles, entry_for, even_share
 from shark.kernels.gpu.schedule import schedule_for
+from shark.kernels.triton.candidates import has_triton, triton_entries
+from shark.kernels.triton.settings import PRECISIONS, Settings
 from shark.targets import CpuTarget, GpuTarget, Target
 from shark.tuning.tasks import Task
 
@@ -29,6 +31,11 @@ def entries_of(candidate: Candidate) -> list[Entry]:
     return [Entry.model_validate(entry) for entry in json.loads(candidate)]
 
 
+def is_narrow(candidate: Candidate) -> bool:
+    """Whether it would lower the precision of f32 operands."""
+    return any(e.pipeline == "GPU_TENSORCORE" or e.precision not in (None, "f32") for e in entries_of(candidate))
+
+
 def features(candidate: Candidate) -> set[str]:
     """What a candidate has in common with others, on this shape or another. Sizes are rounded for that."""
     found = set()
@@ -38,7 +45,7 @@ def features(candidate: Candidate) -> set[str]:
         )
         traits = {axis: round(math.log2(size) * 1.5) for axis, size in zip("mnk", tile[-3:], strict=False)}
         traits |= {"registers": vector[:2], "unroll": vector[2:], "inner loop": vector}
-        traits |= {key: entry.get(key) for key in ("pipeline", "pipeline_depth", "split_k")}
+        traits |= {key: entry.get(key) for key in ("pipeline", "pipeline_depth", "split_k", "precision")}
         if tile and threads:
             traits |= {"threads": math.prod(threads), "rows": tile[-3] / threads[1], "columns": tile[-2] / threads[0]}
         found |= {f"{place} {trait} {value}" for trait, value in traits.items()}
@@ -49,7 +56,7 @@ def candidates(task: Task, target: Target, threads: int, tensor_cores: bool) -> 
     """`tensor_cores` allows the candidates that narrow f32."""
     found: Iterator[list[Entry]]
     if isinstance(target, GpuTarget):
-        found = ([entry] for entry in _gpu_entries(task.shapes[0], target, tensor_cores))
+        found = _gpu_candidates(task, target, tensor_cores)
     elif task.op == "attention":
         found = _attention_entries(task.shapes, target)
     else:
@@ -57,13 +64,15 @@ def candidates(task: Task, target: Target, threads: int, tensor_cores: bool) -> 
     return list(dict.fromkeys(map(candidate_of, found)))
 
 
-def usual_gpu_candidates() -> list[Candidate]:
+def usual_gpu_candidates(target: Target) -> list[Candidate]:
     """IREE's own choice has no entry to start from. These have small, middling and large shares for each thread."""
     shapes = (([32, 32, 16], [8, 16, 1]), ([64, 64, 8], [8, 8, 1]), ([32, 64, 4], [8, 2, 1]))
-    return [
-        candidate_of([Entry(pipeline="GPU", work_group_tile_sizes=tile, work_group_sizes=threads)])
-        for tile, threads in shapes
-    ]
+    entries = [Entry(pipeline="GPU", work_group_tile_sizes=tile, work_group_sizes=threads) for tile, threads in shapes]
+    if has_triton(target):
+        entries += [
+            Settings(64, 32, 32, 4, 3, precision).entry(MatmulShape(1, 1, 1, 1)) for precision in ("f32", "tf32")
+        ]
+    return [candidate_of([entry]) for entry in entries]
 
 
 def starting_entries(shape: MatmulShape, target: GpuTarget) -> list[Entry]:
@@ -108,6 +117,19 @@ def _attention_entries(shapes: Sequence[MatmulShape], target: CpuTarget) -> Iter
             ]
 
 
+def _gpu_candidates(task: Task, target: GpuTarget, tensor_cores: bool) -> Iterator[list[Entry]]:
+    shape = task.shapes[0]
+    if task.op != "attention":
+        yield from ([entry] for entry in _gpu_entries(shape, target, tensor_cores))
+    # Two winners on Triton would be fused into a kernel that no trial has checked.
+    if has_triton(target) and shape.dtype == "f32" and not task.is_in_attention:
+        yield from triton_entries(task.shapes, target, PRECISIONS if tensor_cores else ("f32",), _gpu_splits(shape))
+
+
+def _gpu_splits(shape: MatmulShape) -> tuple[int, ...]:
+    return (1, 4, 8) if shape.k >= 1024 else (1,)
+
+
 def _gpu_entries(shape: MatmulShape, target: GpuTarget, tensor_cores: bool) -> Iterator[Entry]:
     def divisors(extent: int, sizes: Sequence[int]) -> list[int]:
         return [size for size in sizes if extent % size == 0][-4:] or [1]
@@ -118,7 +140,7 @@ def _gpu_entries(shape: MatmulShape, target: GpuTarget, tensor_cores: bool) -> I
         layouts += [
             ("GPU_TENSORCORE", rows, columns, target.subgroup_size) for rows in (16, 32, 64) for columns in (16, 32, 64)
         ]
-    splits = (1, 4, 8) if shape.k >= 1024 else (1,)
+    splits = _gpu_splits(shape)
     sizes = (1, 2, 4, 8, 16, 32, 64, 128)
     depths = (None, 2) if target.device == "vulkan" else (None,)
     for m, n, k, (pipeline, rows, columns, unit), parts, depth in itertools.product(

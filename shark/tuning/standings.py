@@ -7,7 +7,7 @@ from shark.annotate.config import Config
 from shark.runtime.timing import Speedup
 from shark.tables import Table
 from shark.tuning.database import Database, Trial
-from shark.tuning.space import UNTUNED, Candidate
+from shark.tuning.space import UNTUNED, Candidate, is_narrow
 from shark.tuning.tasks import Task
 
 # The best of many short timings is mostly luck, so a winner must also have been timed at length.
@@ -42,9 +42,7 @@ class Standing:
         """The candidates that beat the untuned build, best first. `narrows` admits those that lower precision."""
         narrows = narrows or self.task.shapes[0].dtype != "f32"
         faster = [
-            t
-            for t in self.trials
-            if t.ratio and t.ratio < 1 - _MIN_GAIN and (narrows or "TENSORCORE" not in t.candidate)
+            t for t in self.trials if t.ratio and t.ratio < 1 - _MIN_GAIN and (narrows or not is_narrow(t.candidate))
         ]
         return sorted(faster, key=lambda trial: trial.ratio or 1)
 
@@ -55,7 +53,14 @@ class Standing:
 
 
 def winners(standings: Sequence[Standing], narrows: bool) -> dict[str, Candidate]:
-    return {str(each.task): best.candidate for each in standings if (best := each.winner(narrows))}
+    """On CUDA, fused attention competes with its two matmuls, because a shape has one entry."""
+    best = [(each, trial) for each in standings if (trial := each.winner(narrows))]
+    saved = {str(each.task): each.untuned_s * (1 - (trial.ratio or 1)) for each, trial in best}
+    for fused in (each.task for each, _ in best if each.task.op == "attention"):
+        halves = [str(each.task) for each, _ in best if each.task.is_in_attention and each.task.parts <= fused.parts]
+        for loser in halves if saved[str(fused)] >= sum(saved.get(name, 0) for name in halves) else [str(fused)]:
+            saved.pop(loser, None)
+    return {str(each.task): trial.candidate for each, trial in best if str(each.task) in saved}
 
 
 def table(standings: Sequence[Standing], narrows: bool) -> Table:

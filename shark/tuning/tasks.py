@@ -16,6 +16,8 @@ from shark.iree_utils import operations, parse, serialize
 from shark.kernels.cpu.plan import find_groups
 from shark.kernels.groups import Group
 from shark.kernels.splice import erase_unused, move_before
+from shark.kernels.triton.candidates import has_triton
+from shark.kernels.triton.plan import triton_groups
 from shark.program import Program, weight_names
 from shark.runtime.signature import Signature
 from shark.targets import CpuTarget, Target
@@ -35,6 +37,7 @@ class Task:
     program: Program  # one of each epilogue, already in linalg
     weights: dict[str, Data]
     inputs: list[Data]
+    is_in_attention: bool = False  # whose fused kernel is a task too
 
     @property
     def shape(self) -> str:
@@ -51,8 +54,11 @@ def find_tasks(linalg: bytes, target: Target) -> list[Task]:
     for place, group in enumerate(groups):
         joint = group.joint_shape
         places.setdefault((joint,) if joint else tuple(matmul.shape for matmul in group.matmuls), []).append(place)
-    tasks, claimed = [], set[MatmulShape]()
+    # On a GPU only Triton fuses attention, so it is a task beside its two matmuls.
+    fused = {shape for shapes in places if len(shapes) > 1 and not isinstance(target, CpuTarget) for shape in shapes}
+    tasks, claimed_by_kind = [], {True: set[MatmulShape](), False: set[MatmulShape]()}
     for shapes, own in places.items():
+        claimed = claimed_by_kind[bool(fused) and len(shapes) > 1]
         if claimed.isdisjoint(shapes):  # A shape has one entry, so it can belong to one task.
             claimed.update(shapes)
             epilogues = {_epilogue(groups[place]): place for place in reversed(own)}
@@ -69,6 +75,7 @@ def find_tasks(linalg: bytes, target: Target) -> list[Task]:
                     parts,
                     len(own) / len(chosen),
                     *_cut_out(linalg, [groups[place] for place in chosen], numbers),
+                    is_in_attention=len(shapes) == 1 and shapes[0] in fused,
                 )
             )
     return tasks
@@ -79,6 +86,9 @@ def _groups(graph: Graph, target: Target) -> list[Group]:
     groups = [g for g in find_groups(graph, Assignment(None, graph.matmuls, target), joins=is_cpu) if g.matmuls]
     if not is_cpu:  # GPUs also take entries for 16-bit matmuls, which fusion does not see into.
         groups += [Group({}, (matmul,)) for matmul in graph.matmuls if matmul.shape.dtype in ("f16", "bf16")]
+    if has_triton(target):
+        in_triton = triton_groups(graph, Assignment(None, graph.matmuls, target), lambda _: True)
+        groups += [group for group in in_triton if len(group.matmuls) > len(group.values)]
     return [group for group in groups if is_cpu or not group.matmuls[0].shape.is_convolution]
 
 

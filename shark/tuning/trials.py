@@ -57,7 +57,7 @@ class Workshop:
         )
 
     def starting_points(self, task: Task) -> list[Candidate]:
-        return self.settings_in(None, task) if self.target.device == "cpu" else usual_gpu_candidates()
+        return self.settings_in(None, task) if self.target.device == "cpu" else usual_gpu_candidates(self.target)
 
     def config(self, winners: Mapping[str, Candidate]) -> Config:
         """`winners` is by the name of the task."""

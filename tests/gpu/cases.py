@@ -7,6 +7,7 @@ import torch
 from support import Function, assert_close, gpu_entry, normal
 
 MINILM_CONFIG = "tuned_configs/minilm_tf_gpu_config.json"
+TRITON_CONFIG = "tuned_configs/triton_tf32_untuned_config.json"
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "bf16": 8e-3}  # for the narrowest type on the way

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Final
 
 from shark.annotate.assign import Choice
 from shark.annotate.config import Entry
@@ -13,7 +15,7 @@ from shark.kernels.triton.builder import covering
 from shark.kernels.triton.kernel import WARP
 from shark.targets import GpuTarget
 
-PIPELINE = "GPU_TRITON"
+PIPELINE: Final = "GPU_TRITON"
 PRECISIONS = ("f32", "tf32", "f16", "bf16")
 MAX_HEAD = 256  # the depth of attention's queries, and the width of its values, which a work group holds whole
 
@@ -79,7 +81,7 @@ def matmul_settings(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Se
     return _staged(choice, settings, m * n, k, (m + n) * k, target)
 
 
-def attention_settings(first: Choice, second: Choice, shapes: list[MatmulShape], target: GpuTarget) -> Settings:
+def attention_settings(first: Choice, second: Choice, shapes: Sequence[MatmulShape], target: GpuTarget) -> Settings:
     """M queries for a work group and N keys for a step, from the first matmul's entry. A head is taken whole."""
     precision, width = precision_of(first, target), side_for(shapes[1].n)
     rows, keys, depth = _whole(shapes[0], 1)
