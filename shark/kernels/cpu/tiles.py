@@ -81,7 +81,10 @@ def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarge
 
     def tile(height: int) -> float:
         # Loads mostly overlap the arithmetic. What they still cost favours square tiles.
-        return max(height * vectors / 2, (height + vectors) / 2, vectors * _PANEL_CYCLES, _FMA_LATENCY) + (height + vectors) / 20
+        return (
+            max(height * vectors / 2, (height + vectors) / 2, vectors * _PANEL_CYCLES, _FMA_LATENCY)
+            + (height + vectors) / 20
+        )
 
     last = tile(problem.m % rows) if problem.m % rows else 0
     return (problem.m // rows * tile(rows) + last) * problem.panels(columns)

@@ -34,6 +34,7 @@ def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan
     plan, scheduled = GpuPlan(), {}
     triton = TritonPlanner(graph, assignment, target, plan)
     plan.triton.update(triton.launches)
+    plan.rows.update({label: launch.row for label, launch in triton.launches.items()})
     for matmul in (each for each in graph.matmuls if each.serial not in triton.precisions):
         (choice,) = assignment.take([matmul])
         if choice and is_triton(choice):
@@ -105,7 +106,8 @@ def read_back(module: ir.Module, plan: GpuPlan, attached: Mapping[str, ir.Attrib
     kernels = {function.attributes["sym_name"].value: function for function in operations(module, "func.func")}
     rows, kept = {}, set()
     for name, launch in launches(module):
-        if not (label := label_of(launch, plan.rows)) or "translation_info" not in kernels[name].attributes:
+        label = label_of(launch, plan.rows)
+        if not label or label in plan.triton or "translation_info" not in kernels[name].attributes:
             continue
         translation = iree_codegen.TranslationInfoAttr(kernels[name].attributes["translation_info"])
         configured = [op for op in operations(kernels[name], *_MATMUL_OPS) if "lowering_config" in op.attributes]

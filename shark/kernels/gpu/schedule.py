@@ -94,7 +94,8 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
         if laid_out != threads:
             notes.append(f"threads {'x'.join(map(str, threads))} rearranged to cover the tile")
         threads = laid_out
-    check_registers(choice, tile[0] * tile[1] // math.prod(threads), 0 if uses_matrices else tile[2])
+    sums = tile[0] * tile[1] // math.prod(threads)
+    check_registers(choice, sums, 0 if uses_matrices else sums * tile[2])
     operand_type = narrow_type if uses_matrices else shape.dtype
     stage_bytes = _stage_bytes(tile, _ELEMENT_BYTES[operand_type])
     if stage_bytes > target.shared_memory:
@@ -129,9 +130,9 @@ def schedule_for(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Sched
     )
 
 
-def check_registers(choice: Choice, sums: int, unrolled: int) -> None:
-    """A thread holds `sums`, and adds `unrolled` products to each without tensor cores in one step along K."""
-    if sums > _MAX_SUMS_PER_THREAD or sums * unrolled > _MAX_UNROLLED_PRODUCTS:
+def check_registers(choice: Choice, sums: int, products: int) -> None:
+    """A thread holds `sums`, and computes `products` without tensor cores in one step along K."""
+    if sums > _MAX_SUMS_PER_THREAD or products > _MAX_UNROLLED_PRODUCTS:
         raise choice.error(
             "work_group_tile_sizes", "is more than a thread's registers hold. Shrink it, or add threads."
         )

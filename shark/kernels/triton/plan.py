@@ -148,6 +148,7 @@ class TritonPlanner:
             pipeline=PIPELINE,
             work_group_tile_sizes=tuple(entry.work_group_tile_sizes or ()),
             work_group_sizes=tuple(entry.work_group_sizes or ()),
+            pipeline_depth=settings.stages,
             split_k=entry.split_k,
             precision="" if list(precisions) == ["f32"] else ", ".join(precisions),
             notes=settings.notes,

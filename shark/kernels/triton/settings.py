@@ -78,7 +78,7 @@ def matmul_settings(choice: Choice, shape: MatmulShape, target: GpuTarget) -> Se
     m, n, k = map(min, asked or (*usual, 16 if precision == "f32" else 32), _whole(shape, parts))
     notes = [f"tile {'x'.join(map(str, asked))} cut to the op"] if asked and asked != (m, n, k) else []
     settings = Settings(m, n, k, _warps(choice, m * n, target), 1, precision, tuple(notes))
-    return _staged(choice, settings, m * n, k, (m + n) * k, target)
+    return _staged(choice, settings, m * n, m * n * k, (m + n) * k, target)
 
 
 def attention_settings(first: Choice, second: Choice, shapes: Sequence[MatmulShape], target: GpuTarget) -> Settings:
@@ -89,7 +89,7 @@ def attention_settings(first: Choice, second: Choice, shapes: Sequence[MatmulSha
     usual = (64, 64) if head <= 32 else (64, 32) if head <= 64 else (32, 32) if head <= 128 else (16, 16)
     m, n = map(min, _asked_tile(first) or usual, (rows, keys))
     settings = Settings(m, n, depth, _warps(first, m * max(n, width), target), 1, precision)
-    settings = _staged(first, settings, m * (n + width), max(n, depth), n * (depth + width), target)
+    settings = _staged(first, settings, m * (n + width), m * n * (depth + width), n * (depth + width), target)
     notes = []
     if _asked_tile(first) not in (None, (m, n, depth)) or _asked_tile(second) not in (None, (m, width, n)):
         notes.append("fused attention takes M and N from its first entry, cut to the op, and a head whole")
@@ -126,9 +126,10 @@ def _warps(choice: Choice, sums: int, target: GpuTarget) -> int:
     return threads // WARP
 
 
-def _staged(choice: Choice, settings: Settings, sums: int, depth: int, loads: int, target: GpuTarget) -> Settings:
-    """With as many of the entry's stages as can fit. A step loads `loads` values, and adds `depth` terms to `sums`."""
-    check_registers(choice, sums // (settings.warps * WARP), depth if settings.precision == "f32" else 0)
+def _staged(choice: Choice, settings: Settings, sums: int, products: int, loads: int, target: GpuTarget) -> Settings:
+    """With as many of the entry's stages as can fit. A work group holds `sums`; the other counts are of one step."""
+    threads = settings.warps * WARP
+    check_registers(choice, sums // threads, products // threads if settings.precision == "f32" else 0)
     copies = target.shared_memory // (loads * 4)
     if not copies:
         raise choice.error(
