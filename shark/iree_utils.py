@@ -31,6 +31,12 @@ _COMMON_FLAGS = (
     "--iree-opt-const-eval=false",
     "--mlir-print-op-on-diagnostic=false",
 )
+_CUDA_GRAPH_FLAGS = (
+    # A CUDA graph cannot have its buffers bound late.
+    "--iree-hal-indirect-command-buffers=false",
+    # This puts commands in a chain. IREE's driver refuses over 32 side by side, as preparing weights would have.
+    "--iree-stream-partitioning-favor=debug",
+)
 
 
 def target_flags(target: Target) -> list[str]:
@@ -73,8 +79,8 @@ class Compiler:
 
     def _compile(self, source: bytes, start: str | None, flags: list[str]) -> bytes:
         resume = [f"--compile-from={start}"] if start else []
-        if self.cuda_graphs:  # A CUDA graph cannot have its buffers bound late.
-            flags = [*flags, "--iree-hal-indirect-command-buffers=false"]
+        if self.cuda_graphs:
+            flags = [*flags, *_CUDA_GRAPH_FLAGS]
         flags = [*target_flags(self.target), *_COMMON_FLAGS, *resume, *flags]
         key = [VERSION.encode(), "\n".join(flags).encode(), source]
         output = compile_cache.lookup(key) if self.caches else None

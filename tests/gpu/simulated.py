@@ -62,6 +62,12 @@ class SimulatedCuda:
             for result, spec in zip(results[: len(signature.outputs)], signature.outputs, strict=True)
         ]
 
+    @property
+    def most_side_by_side(self):
+        """The most commands that have no barrier between them."""
+        waves = operations(self._module, "stream.cmd.concurrent")
+        return max((len(wave.regions[0].blocks[0].operations) - 1 for wave in waves), default=1)
+
     def overflowed(self):
         """What the runtime would be told of the last call."""
         return bool(self._call(OVERFLOW_FUNCTION, [])[0].view(np.float32)[0])

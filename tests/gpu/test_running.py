@@ -7,7 +7,7 @@ import torch
 from gpu.cases import Case, batch, configured
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import as_torch, assert_close, bert_inputs, gpu_entry, in_tensorflow, tiny_bert
+from support import as_torch, assert_close, bert_inputs, gpu_entry, in_tensorflow, tiny_bert, triton_entry
 
 import shark
 from shark.runtime.compiled_model import CompiledModel
@@ -45,6 +45,14 @@ def run_bert(frontend, device, config):
 def test_untuned_bert(frontend, device):
     runner = run_bert(frontend, device, None)
     assert not any(row.narrowed or row.source == "config" for row in runner.dispatches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["f32", "tf32", "f16"])
+@pytest.mark.parametrize("frontend", ["torch", "tensorflow"])
+def test_bert_on_triton(write_config, frontend, precision):
+    runner = run_bert(frontend, "cuda", write_config(triton_entry(precision=precision)))
+    assert {row.pipeline for row in runner.dispatches} == {"GPU_TRITON"}
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -95,6 +95,7 @@ def test_a_ragged_bert_is_right_and_its_file_needs_no_triton(tmp_path):
     with torch.no_grad():
         expected = bert(**as_torch(inputs))
     assert_close(cuda.forward(tuple(inputs.values())), expected, 3e-3)
+    assert cuda.most_side_by_side == 1  # A graph may have only 32, and each weight would add one.
     cuda.runner.save(tmp_path / "bert.shark")
     code = (
         "import json; from shark.runtime.saved import read_model; e, _ = read_model('bert.shark'); "

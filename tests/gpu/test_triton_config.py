@@ -86,6 +86,11 @@ def test_what_was_adapted_is_noted_and_the_written_entry_needs_none_of_it(planne
     assert planned(entry, "sm_86").ir == first.ir
 
 
+def test_spills_are_noted(planned):
+    (row,) = pipeline.generate_code(planned(triton_entry([128, 64, 16], 1, precision="tf32")), COMPILER)[1]
+    assert row.notes[0].startswith("spills")
+
+
 @pytest.fixture(scope="module")
 def workshop():
     model = Function(lambda q, k, v, w: F.scaled_dot_product_attention(q, k, v) @ w, normal(24, 40))
