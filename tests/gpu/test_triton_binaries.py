@@ -69,7 +69,7 @@ def test_matmuls_use_tf32_and_copy_ahead_at_full_width(cuda):
         if row.op != "attention":
             widths = Counter(re.findall(r"cp\.async\.c\w\.shared\.global .*\], (0x\w+)", export.ptx))
             assert set(widths) == {"0x10"}
-            assert export.shared_bytes >= (row.pipeline_depth - 1) * (m + n) * k * 4
+            assert export.shared_bytes / ((m + n) * k * 4) in (row.pipeline_depth - 1, row.pipeline_depth)
 
 
 def test_a_cuda_12_assembler_takes_it_without_spills(cuda, tmp_path):

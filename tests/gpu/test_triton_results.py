@@ -58,11 +58,12 @@ def test_each_precision_is_what_its_entry_asks(run):
 
 
 def test_contractions_with_epilogues_batches_and_splits(run):
-    def function(x, a, b, w, second, bias, left):
-        joint = (x @ w + bias).relu(), (x @ second).tanh().T
+    def function(x, a, b, w, second, third, bias, left):
+        joint = (x @ w + bias).relu(), (x @ second).tanh().T, x @ third.T
         return *joint, torch.einsum("bmk,bnk->nbm", a, b) * 2, left @ x, x[:1, :48] @ w[:48] + bias
 
     a, b, second, bias, left = normal(3, 19, 36), normal(3, 35, 36), normal(50, 40), normal(21), normal(70, 37)
+    third = normal(16, 50)
     cuda, results = run(
         function,
         (X, a, b),
@@ -70,14 +71,14 @@ def test_contractions_with_epilogues_batches_and_splits(run):
         triton_entry([1, 16, 32, 16], 1, split_k=3, match={"k": 36}),
         triton_entry([64, 16, 32], 2, match={"k": 37}),
         triton_entry(split_k=12, match={"k": 48}),
-        weights=(W, second, bias, left),
+        weights=(W, second, third, bias, left),
     )
     x, a, b, w, second, bias, left = wide(X, a, b, W, second, bias, left)
-    joint = np.maximum(x @ w + bias, 0), np.tanh(x @ second).T
+    joint = np.maximum(x @ w + bias, 0), np.tanh(x @ second).T, x @ third.T
     assert_close(results, (*joint, np.einsum("bmk,bnk->nbm", a, b) * 2, left @ x, x[:1, :48] @ w[:48] + bias))
     assert len(in_triton(cuda)) == len(cuda.runner.dispatches) == 6
     assert {row.shape: (row.op, row.work_group_tile_sizes, row.split_k) for row in in_triton(cuda) if row.matmuls} == {
-        "37x61x50": ("2 matmuls as one", (16, 16, 16), 1),
+        "37x77x50": ("3 matmuls as one", (16, 16, 16), 1),
         "3 x 35x19x36": ("batch_matmul", (1, 16, 32, 16), 3),
         "70x50x37": ("matmul", (64, 16, 32), 1),
         "1x21x48": ("matmul", (1, 16, 32, 16), 12),

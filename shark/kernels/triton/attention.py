@@ -50,7 +50,7 @@ def attention_kernel(form: Attention, settings: Settings, mix_precision: str) ->
     rows = builder.span(Block().at(mix.batch, batch), mix.m, f"{row} * {settings.m}", settings.m, DOWN)
     tile = builder.span(rows, mix.n, "0", width, ACROSS)
     queries = builder.operand(
-        builder.span(rows, depth, "0", settings.k, ACROSS), form.scores.lhs, (mix.m, depth), precision
+        builder.span(rows, depth, "0", settings.k, ACROSS), [form.scores.lhs], (mix.m, depth), precision
     )
     builder.line(f"maximum = tl.full(({settings.m}, 1), float('-inf'), tl.float32)")
     builder.line(f"total = tl.zeros(({settings.m}, 1), tl.float32)")
@@ -58,7 +58,7 @@ def attention_kernel(form: Attention, settings: Settings, mix_precision: str) ->
     with builder.loop(key, settings.n) as start:
         step = builder.span(rows, key, start, settings.n, ACROSS)
         keys = builder.operand(
-            builder.span(step, depth, "0", settings.k, DOWN), form.scores.rhs, (depth, key), precision
+            builder.span(step, depth, "0", settings.k, DOWN), [form.scores.rhs], (depth, key), precision
         )
         step.values[form.scores] = builder.define(builder.dot(queries, keys, "None", precision))
         logits = builder.evaluate(step, softmax.logits)
@@ -71,7 +71,9 @@ def attention_kernel(form: Attention, settings: Settings, mix_precision: str) ->
         builder.line("decay = tl.exp(maximum - shift)")
         builder.line("total = total * decay + tl.sum(powers, 1, keep_dims=True)")
         builder.line("maximum = raised")
-        values = builder.operand(builder.span(tile, key, start, settings.n, DOWN), mix.rhs, (key, mix.n), mix_precision)
+        values = builder.operand(
+            builder.span(tile, key, start, settings.n, DOWN), [mix.rhs], (key, mix.n), mix_precision
+        )
         powers = builder.narrowed("powers", mix_precision)  # They are at most 1, so they cannot overflow.
         builder.line(f"sums = {builder.dot(powers, values, 'sums * decay', mix_precision)}")
     # Moving to the model's own shift gives a fully masked row what the model gives it, be that zeros or NaN.

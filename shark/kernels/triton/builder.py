@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import cast
 
 from shark.graph.expr import Const, Expr, Gather, Load, Op, Position, Tensor, find, indices_in, tensors_read, walk
 from shark.graph.index import Index, Var
@@ -42,6 +43,13 @@ def covering(size: Size) -> int:
 
 def blocks(var: Var, length: int) -> int:
     return -(-example(var.size) // length)
+
+
+def choice(tests: Sequence[str], options: Sequence[object]) -> str:
+    """The option of the first of `tests` that holds, or else the last option."""
+    if len(set(options)) == 1:
+        return str(options[0])
+    return f"tl.where({tests[0]}, {options[0]}, {choice(tests[1:], options[1:])})"
 
 
 @dataclass(frozen=True)
@@ -111,9 +119,12 @@ class Builder:
             for place, count in enumerate(counts)
         ]
 
+    def places(self, start: str, length: int, side: str) -> str:
+        return self.define(f"({start} + tl.arange(0, {length}){self._widen}){side}", "place")
+
     def span(self, block: Block, var: Var, start: str, length: int, side: str) -> Block:
         """`block` with `var` running from `start`, a multiple of `length`, along the side DOWN or ACROSS."""
-        name = self.define(f"({start} + tl.arange(0, {length}){self._widen}){side}", "place")
+        name = self.places(start, length, side)
         return block.at(var, name, self.define(f"{name} < {var.size}", "mask") if example(var.size) % length else None)
 
     # Values
@@ -125,10 +136,14 @@ class Builder:
                 block.values[node] = self.define(self._text(block, node))
         return block.values[root]
 
-    def operand(self, block: Block, node: Expr, sides: Sequence[Var], precision: str) -> str:
-        """A whole block of a matmul's operand, with zeros past the ends of `sides`."""
-        assert isinstance(node, Load)
-        value = self.define(self._load(block, node.tensor, self._spread(block, node.offset, sides), sides))
+    def operand(
+        self, block: Block, options: Sequence[Expr], sides: Sequence[Var], precision: str, tests: Sequence[str] = ()
+    ) -> str:
+        """A whole block of a matmul's operand, with zeros past the ends of `sides`. `tests` choose among the loads."""
+        loads = cast(Sequence[Load], options)
+        pointer = choice(tests, [self._pointers[each.tensor] for each in loads])
+        offset = choice(tests, [_spread(block, each.offset, sides) for each in loads])
+        value = self.define(_load(block, pointer, offset, sides))
         if precision == "f16":
             # Infinity would come out of a tanh or a softmax looking like an answer. NaN does not.
             overflows = f"(tl.abs({value}) >= {F16_OVERFLOW}) & (tl.abs({value}) < float('inf'))"
@@ -145,7 +160,7 @@ class Builder:
 
     def store(self, block: Block, value: Expr, tensor: Tensor, offset: Index, sides: Sequence[Var]) -> None:
         result = self.evaluate(block, value) + ".to(tl.int8)" * (tensor.dtype == "i1")
-        place = f"{self._pointers[tensor]} + ({self._spread(block, offset, sides)})"
+        place = f"{self._pointers[tensor]} + ({_spread(block, offset, sides)})"
         self.line(f"tl.store({', '.join([place, result, *_mask(block, sides)])})")
 
     def _text(self, block: Block, node: Expr) -> str:
@@ -161,16 +176,18 @@ class Builder:
         for coordinate, (size, stride) in zip(operands, node.axes if isinstance(node, Gather) else (), strict=True):
             # The frontends report a bad index. Here it must only not read stray memory.
             offset += f" + tl.minimum({ops.unsigned(coordinate, 'index')}, {size - 1}).to(tl.int64) * {stride}"
-        return self._load(block, node.tensor, offset, node.variables)
+        return _load(block, self._pointers[node.tensor], offset, node.variables) + " != 0" * (node.dtype == "i1")
 
-    def _load(self, block: Block, tensor: Tensor, offset: str, variables: Iterable[Var]) -> str:
-        arguments = [f"{self._pointers[tensor]} + ({offset})", *(f"{m}, other=0" for m in _mask(block, variables))]
-        return f"tl.load({', '.join(arguments)})" + " != 0" * (tensor.dtype == "i1")
 
-    def _spread(self, block: Block, offset: Index, sides: Sequence[Var]) -> str:
-        """`offset` in the shape of the whole block, even if it does not move along a side."""
-        idle = [f"{block.coordinates[var]} * 0" for var in sides if var not in offset.variables]
-        return " + ".join([_index(block, offset), *idle])
+def _load(block: Block, pointer: str, offset: str, variables: Iterable[Var]) -> str:
+    arguments = [f"{pointer} + ({offset})", *(f"{mask}, other=0" for mask in _mask(block, variables))]
+    return f"tl.load({', '.join(arguments)})"
+
+
+def _spread(block: Block, offset: Index, sides: Sequence[Var]) -> str:
+    """`offset` in the shape of the whole block, even if it does not move along a side."""
+    idle = [f"{block.coordinates[var]} * 0" for var in sides if var not in offset.variables]
+    return " + ".join([_index(block, offset), *idle])
 
 
 def _mask(block: Block, variables: Iterable[Var]) -> list[str]:
