@@ -27,6 +27,7 @@ from shark.kernels.triton.kernel import FUNCTION, WARP, TritonKernel
 ALIGNMENT = 16  # of a pointer, in bytes, for wide loads and asynchronous copies
 PTX_VERSION = 80  # CUDA 12.0's, and the first that has Hopper's instructions
 
+_REGISTERS_PER_THREAD, _REGISTERS_PER_WORK_GROUP = 255, 1 << 16
 # Line numbers would put the path of a temporary file into the binary.
 _ENVIRONMENT = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "TRITON_DUMP_PTXAS_LOG": "1"}
 
@@ -91,11 +92,19 @@ def load_source(source: str, folder: Path) -> ModuleType:
 
 
 def _compile(job: _Job) -> Ptx:
+    ptx = _compile_within(job, None)
+    # Left to itself, ptxas spills a few bytes to stay within a round number of registers.
+    registers = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_WORK_GROUP // (job.warps * WARP))
+    return _compile_within(job, registers) if ptx.spilled_bytes else ptx
+
+
+def _compile_within(job: _Job, registers: int | None) -> Ptx:
     import triton
     from triton.backends.compiler import GPUTarget
 
     # Without fusion the PTX rounds each product, so no softmax's argument can exceed its own maximum.
     options = {"num_warps": job.warps, "num_stages": job.stages, "ptx_version": PTX_VERSION, "enable_fp_fusion": False}
+    options |= {"maxnreg": registers} if registers else {}
     hints = {(place,): [["tt.divisibility", ALIGNMENT]] for place, is_aligned in enumerate(job.aligned) if is_aligned}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as log:
         os.environ["TRITON_CACHE_DIR"] = folder
