@@ -46,14 +46,11 @@ class Session:
         Inputs and outputs are NumPy's arrays or, with `on_device`, PyTorch's tensors on this device.
         """
         signature = self._signature
-        if signature.written and (
-            fixed := [p for p in signature.written if not (on_device or arrays[p].flags.writeable)]
-        ):
-            raise InputError(f"The model writes to {signature.input_names[fixed[0]]}, which is read-only. Pass a copy.")
         for place in signature.written:
-            overlap = dlpack.share_memory if on_device else np.shares_memory
+            name, overlap = signature.input_names[place], dlpack.share_memory if on_device else np.shares_memory
+            if not (on_device or arrays[place].flags.writeable):
+                raise InputError(f"The model writes to {name}, which is read-only. Pass a copy.")
             if any(other != place and overlap(arrays[place], each) for other, each in enumerate(arrays)):
-                name = signature.input_names[place]
                 raise InputError(f"The model writes to {name}, which shares memory with another input. Pass a copy.")
         with self._lock:
             try:

@@ -79,10 +79,8 @@ def _alignments(module: ir.Module) -> dict[str, list[bool]]:
     are_whole = all(use.owner.name == "stream.tensor.export" for view in views for use in view.result.uses)
     found: dict[str, list[bool]] = {}
     for op in operations(module, "stream.cmd.dispatch"):
-        name, count = (
-            ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1],
-            len(op.attributes["resource_accesses"]),
-        )
+        name = ir.SymbolRefAttr(op.attributes["entry_points"][0]).value[-1]
+        count = len(op.attributes["resource_accesses"])
         offsets = list(op.operands)[-2 * count : -count]  # The lengths follow them.
         before = found.get(name, [are_whole] * count)
         found[name] = [was and _is_aligned(offset) for was, offset in zip(before, offsets, strict=True)]

@@ -9,6 +9,7 @@ from shark.annotate.assign import Assignment, Choice
 from shark.graph.expr import Reduce, find, tensors_read
 from shark.graph.matmuls import Matmul, MatmulShape
 from shark.graph.read import Graph
+from shark.graph.sizes import example
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 from shark.kernels.fusion import split_k
 from shark.kernels.groups import MAX_SIDE_BY_SIDE, Group, groups_of
@@ -63,7 +64,7 @@ class TritonPlanner:
     def __init__(self, graph: Graph, assignment: Assignment, target: GpuTarget, plan: Plan) -> None:
         self.launches: dict[str, Launch] = {}  # by label, in program order
         self.precisions: dict[int, str] = {}  # by the serial of each matmul that was taken
-        self._values_of: dict[int, int] = {}  # which operand they are, in the second matmul of a fused attention
+        self._values_of: dict[int, int] = {}  # by a fused attention's second matmul: the place of its values
         self._target, self._plan = target, plan
         if not any(map(is_triton, assignment.choices)):
             return
@@ -79,7 +80,9 @@ class TritonPlanner:
                 for matmul, choice in zip(group.matmuls, choices, strict=True):
                     self.precisions[matmul.serial] = precision_of(choice, target)
                 if triton_version() is None:
-                    raise choices[0].error("pipeline", f"{PIPELINE} needs Triton to compile. {_INSTALL}")
+                    raise choices[0].error(
+                        "pipeline", f"{PIPELINE} needs Triton. Run: pip install 'shark-iree-sdk[cuda]'"
+                    )
                 if isinstance(form, Attention):
                     self._add_attention(form, group, choices)
                 else:
@@ -122,11 +125,12 @@ class TritonPlanner:
 
     def _add_attention(self, form: Attention, group: Group, choices: Sequence[Choice]) -> None:
         scores, mix = group.matmuls
-        settings = attention_settings(choices[0], choices[1], [scores.shape, mix.shape], self._target)
+        # A model may write either matmul as its transpose.
+        queries, keys, width = (example(var.size) for var in (form.mix.m, form.mix.dot.over, form.mix.n))
+        shapes = [MatmulShape(1, queries, keys, scores.shape.k), MatmulShape(1, queries, width, keys)]
+        settings = attention_settings(choices[0], choices[1], shapes, self._target)
         row = dataclasses.replace(self._row(scores.shape, settings, group.matmuls, choices), op="attention")
-        second = dataclasses.replace(
-            settings, n=side_for(mix.shape.n), k=settings.n, precision=self.precisions[mix.serial]
-        )
+        second = dataclasses.replace(settings, n=side_for(width), k=settings.n, precision=self.precisions[mix.serial])
         self._plan.entries.setdefault(mix.shape, []).append(second.entry(mix.shape))
         self._values_of[mix.serial] = int(not form.mix.transposed)
         self._add(Launch(attention_kernel(form, settings, second.precision), row, choices[0]))
@@ -154,6 +158,3 @@ class TritonPlanner:
             notes=settings.notes,
             location=matmuls[0].location,
         )
-
-
-_INSTALL = "Install it with: pip install 'shark-iree-sdk[cuda]'"
