@@ -14,6 +14,7 @@ from shark.iree_utils import Compiler, parse, serialize
 from shark.kernels.cpu.plan import plan_cpu
 from shark.kernels.gpu.plan import GpuPlan, attach, plan_gpu, read_back
 from shark.kernels.plan import Plan
+from shark.kernels.triton.link import link
 from shark.program import Program, weight_names
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
@@ -84,6 +85,9 @@ def generate_code(planned: Planned, compiler: Compiler, lists_all: bool = True) 
     source = compiler.advance(source, phase, "executable-configurations")
     module = parse(source)
     rows = read_back(module, decided, attached) if isinstance(decided, GpuPlan) else decided.rows
+    if isinstance(decided, GpuPlan) and decided.triton:
+        rows |= link(module, decided.triton, compiler)
+        source = module.operation.get_asm(binary=True, enable_debug_info=True)
     return compiler.finish(source, "executable-configurations"), read_dispatches(module, rows)
 
 
@@ -93,7 +97,9 @@ def build_without_weights(planned: Planned, program: Program, compiler: Compiler
     packings = {name: packing for name, packing in planned.plan.packings.items() if name in planned.weights}
     names = [*planned.weights, *(name for name, _ in program.signature.state)]
     layout = Weights(np.empty(0, np.uint8), dict.fromkeys(names, (0, 0)), packings)
-    return Executable(binary, program.entry_point, layout, planned.signature, compiler.target, dispatches)
+    return Executable(
+        binary, program.entry_point, layout, planned.signature, compiler.target, dispatches, compiler.cuda_graphs
+    )
 
 
 def build(planned: Planned, program: Program, compiler: Compiler) -> Executable:

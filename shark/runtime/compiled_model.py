@@ -1,5 +1,6 @@
 """The calling side of a runner, which needs neither a framework nor the compiler."""
 
+import dataclasses
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, Protocol
 
 from shark.errors import DeviceError
 from shark.files import PathLike
+from shark.runtime import dlpack
 from shark.runtime.devices import Device
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
@@ -28,6 +30,7 @@ class Runs(Protocol):
 class CompiledModel:
     def __init__(self, executable: Executable, source: Source, device: Device | None, returns: str = "numpy") -> None:
         """`returns` is the kind of tensor that the model gives for NumPy inputs."""
+        device = device and dataclasses.replace(device, cuda_graphs=executable.cuda_graphs)
         self.executable = executable
         self._signature = executable.signature
         self._session: Runs | None = Session(executable, device) if device else None
@@ -47,6 +50,10 @@ class CompiledModel:
         """Stands in for the model: the same arguments, structure and kind of tensor."""
         tensors = self._signature.tensors(args, kwargs)
         framework = framework_of(tensors[0]) if tensors else None
+        if framework == "torch" and isinstance(self._session, Session) and dlpack.are_on(str(self._device), tensors):
+            self._signature.arrays([dlpack.stand_in(tensor) for tensor in tensors])
+            outputs = self._session.run([tensor.detach() for tensor in tensors], on_device=True)
+            return self._signature.results.build(iter(outputs))
         if framework is None or framework == "numpy":
             framework = self._returns
         return self._signature.results.build(iter([from_numpy(a, framework) for a in self._run(tensors)]))
