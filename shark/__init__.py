@@ -10,6 +10,7 @@ from shark.errors import (
     DeviceError,
     InputError,
     ModelError,
+    PrecisionWarning,
     SharkError,
     VerificationError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "DeviceError",
     "InputError",
     "ModelError",
+    "PrecisionWarning",
     "SharkError",
     "SharkInference",
     "SharkRunner",

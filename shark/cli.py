@@ -5,6 +5,7 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from shark.bench import command as bench_command
 from shark.command_line import (
     add_flag,
     add_runner_flags,
+    add_tolerance_flag,
     add_tuning_flags,
     run_command,
     runner_options,
@@ -54,7 +56,7 @@ def run_model(options: argparse.Namespace) -> None:
     """Run a model on the inputs, compiling it first unless it is a saved one."""
     inputs = _inputs(options)
     if frontend_of(options.model) == "saved" and not (
-        options.model_config_path or options.target or options.cuda_graphs
+        options.model_config_path or options.target or options.cuda_graphs or options.tolerance
     ):
         runner = load(options.model, options.device, threads=options.threads)
     else:
@@ -94,12 +96,15 @@ def _inspect_ops(options: argparse.Namespace, config: Config | None) -> Config:
         program = read_model(options.model, _inputs(options), compiler, options.dynamic_shapes)
         config = config or saved_config(program, compiler.target)
         planned = pipeline.plan(pipeline.lower(program, compiler), program, config, compiler.target, device.threads)
-    rows, listed = [], [shape for shape in planned.matmuls if not shape.is_convolution]
-    for shape, count in Counter(planned.matmuls).items():
-        places = [str(place) for place, other in enumerate(listed) if other == shape]
+    shapes = [matmul.shape for matmul in planned.matmuls]
+    rows, listed = [], [shape for shape in shapes if not shape.is_convolution]
+    for shape, count in Counter(shapes).items():
+        places = [str(place) for place, other in enumerate(shapes) if other == shape]
         rows.append([str(count), shape.op, shape.dimensions, ", ".join(places[:8]) + ", ..." * (len(places) > 8)])
-    print(Table(["count", "op", "shape (MxNxK)", "places in a positional config"], rows))
+    print(Table(["count", "op", "shape (MxNxK)", "indices"], rows))
     print(f"\nThey run as:\n{Dispatches(row for row in planned.plan.rows.values() if row.matmuls)}")
+    if config and any(entry.match and entry.match.index is not None for entry in config.options):
+        return config
     entries = planned.plan.entries
     if isinstance(compiler.target, GpuTarget) and not config:
         print("IREE chooses these settings itself, so the config has legal ones to start from.")
@@ -121,10 +126,13 @@ def tune_model(options: argparse.Namespace) -> None:
             tensor_cores=options.tensor_cores,
             dynamic_shapes=options.dynamic_shapes,
             ray=options.ray,
+            **_precision_options(options),
             **settings,
         )
         print(f"Wrote {output}")
         return
+    if options.tolerance is not None:
+        raise SharkError("--tolerance needs the device at hand. With a bundle, use --tensor_cores.")
     device, compiler, _ = prepare(**runner_options(options), compile_only=True)
     with step("Compiling for the device"):
         workshop = Workshop(options.model, _inputs(options), options.dynamic_shapes, compiler, device.threads)
@@ -146,8 +154,13 @@ def bench_model(options: argparse.Namespace) -> None:
     bench_command.bench(options, _inputs(options) if options.model else None)
 
 
-def _inputs(options: argparse.Namespace) -> object:
-    inputs = read_inputs([*options.files, *options.inputs])
+def _precision_options(options: argparse.Namespace) -> dict[str, Any]:
+    samples = [_inputs(options, [file]) for file in options.calibration_inputs]
+    return {"tolerance": options.tolerance, "calibration_inputs": samples or None}
+
+
+def _inputs(options: argparse.Namespace, files: Sequence[str] = ()) -> object:
+    inputs = read_inputs(files or [*options.files, *options.inputs])
     # An MLIR function's arguments have no names, so those of an .npz file only give an order.
     if isinstance(inputs, dict) and frontend_of(options.model) == "mlir" and "input0" not in inputs:
         return tuple(inputs.values())
@@ -160,6 +173,7 @@ def _runner(options: argparse.Namespace, inputs: object, compile_only: bool = Fa
             options.model,
             inputs,
             **runner_options(options),
+            **_precision_options(options),
             dynamic_shapes=options.dynamic_shapes,
             verify=options.verify,
             compile_only=compile_only,
@@ -222,6 +236,16 @@ def _parser() -> argparse.ArgumentParser:
     add_command("inspect", inspect_model, "the config to write")
     tuning = add_command("tune", tune_model, "the config to write (default: config.json)")
     add_tuning_flags(tuning)
+    for command in (compiling, running, tuning):
+        add_tolerance_flag(command)
+        add_flag(
+            command,
+            "calibration_inputs",
+            nargs="+",
+            default=[],
+            metavar="FILE",
+            help="one .npz or .npy for each sample",
+        )
     add_flag(tuning, "ray", metavar="ADDRESS", help="run the trials on this Ray cluster")
     add_flag(tuning, "bundle", metavar="FILE", help="write the trials here, for a device that has only the runtime")
     add_flag(tuning, "timings", metavar="FILE", help="what running that bundle wrote")

@@ -39,6 +39,10 @@ def add_tuning_flags(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "tensor_cores", action="store_true", help="let the tuner narrow f32 operands to f16 on a GPU")
 
 
+def add_tolerance_flag(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "tolerance", type=float, help="the relative error to allow for speed, such as 2e-3")
+
+
 def runner_options(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in ("model_config_path", "threads", "target", "repro_dir")}
     return {"device": options.device or "cpu", **given}

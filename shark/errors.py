@@ -31,3 +31,7 @@ class VerificationError(SharkError):
 
 class ConfigWarning(UserWarning):
     """Part of a config file has no effect on this model."""
+
+
+class PrecisionWarning(UserWarning):
+    """Number formats were chosen on little evidence, or a model's weights were rounded before."""

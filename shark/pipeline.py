@@ -8,7 +8,7 @@ import numpy as np
 from shark.annotate.assign import Assignment
 from shark.annotate.config import Config
 from shark.annotate.readback import read_dispatches
-from shark.graph.matmuls import MatmulShape
+from shark.graph.matmuls import Matmul
 from shark.graph.read import read_graph
 from shark.iree_utils import Compiler, parse, serialize
 from shark.kernels.cpu.plan import plan_cpu
@@ -32,7 +32,7 @@ class Planned:
     signature: Signature  # with the limits that the kernels need
     plan: Plan
     weights: list[str]  # those that the IR reads
-    matmuls: list[MatmulShape]  # in the order of a positional config
+    matmuls: list[Matmul]  # in the order of a positional config
 
 
 def lower(program: Program, compiler: Compiler) -> bytes:
@@ -50,7 +50,7 @@ def plan(
 ) -> Planned:
     """Weights that are `packed` already keep that layout, unless the config says otherwise."""
     signature = program.signature
-    while (graph := read_graph(parse(linalg), signature)).shapes.wanted_limits:
+    while (graph := read_graph(parse(linalg), signature, isinstance(target, CpuTarget))).shapes.wanted_limits:
         signature = signature.limited(graph.shapes.wanted_limits)
     assignment = Assignment(config, graph.matmuls, target)
     if isinstance(target, CpuTarget):
@@ -64,7 +64,7 @@ def plan(
         signature.limited(decided.limits),
         decided,
         weights,
-        [matmul.shape for matmul in graph.matmuls],
+        graph.matmuls,
     )
 
 

@@ -16,6 +16,8 @@ from shark.frontends.dimensions import resized
 from shark.frontends.saved import program_of
 from shark.iree_utils import Compiler, parse
 from shark.peak import peak_flops
+from shark.precision.choice import choose_precision
+from shark.precision.samples import check_tolerance
 from shark.program import Program
 from shark.runtime.compiled_model import CompiledModel, Runs
 from shark.runtime.devices import Device
@@ -26,7 +28,7 @@ from shark.runtime.session import Session
 from shark.runtime.tensors import Array
 from shark.specializing import Specializations
 from shark.targets import Target
-from shark.verify import NARROWED, relative_error, verify_outputs
+from shark.verify import allowed_error, relative_error, verify_outputs
 
 
 def prepare(
@@ -55,7 +57,9 @@ def checked_config(path: PathLike | None, target: Target) -> Config | None:
     return config
 
 
-def verify_against_framework(session: Runs, executable: Executable, program: Program, arrays: list[Array]) -> float:
+def verify_against_framework(
+    session: Runs, executable: Executable, program: Program, arrays: list[Array], config: Config | None
+) -> float:
     """Returns the largest relative error. Neither side's state advances."""
     assert program.reference
     try:
@@ -63,8 +67,8 @@ def verify_against_framework(session: Runs, executable: Executable, program: Pro
     finally:
         session.reset()
     expected = program.reference(arrays)
-    narrows = any(row.narrowed for row in executable.dispatches)
-    verify_outputs(executable.signature.output_names, actual, expected, NARROWED if narrows else 0)
+    allowed = (config and config.tolerance) or allowed_error(executable.dispatches)
+    verify_outputs(executable.signature.output_names, actual, expected, allowed)
     return max(map(relative_error, actual, expected))
 
 
@@ -89,6 +93,8 @@ class SharkRunner(CompiledModel):
         model_config_path: A tuning file. Nothing else about the runner changes when it is given.
         threads: CPU threads. The default is the CPUs that this process may use.
         dynamic_shapes: The axes that vary, laid out like `inputs`: `({0: "batch", 1: "seq"}, ...)`.
+        tolerance: The relative L2 error that each output may have. Ops are narrowed for speed within it.
+        calibration_inputs: Further typical inputs, each like `inputs`, to measure that error on.
         verify: Compare with the framework on `inputs`, and raise on a mismatch.
         target: The architecture to build for. The default is the device's own.
         compile_only: Build without running, so that `target` need not be present.
@@ -110,6 +116,8 @@ class SharkRunner(CompiledModel):
         *,
         threads: int | None = None,
         dynamic_shapes: object = None,
+        tolerance: float | None = None,
+        calibration_inputs: object = None,
         verify: bool = True,
         target: str | None = None,
         compile_only: bool = False,
@@ -119,20 +127,31 @@ class SharkRunner(CompiledModel):
         where, compiler, config = prepare(
             device, model_config_path, threads, target, repro_dir, compile_only, cuda_graphs
         )
+        check_tolerance(tolerance, calibration_inputs)
+        if tolerance is not None and compile_only:
+            raise SharkError(
+                "A tolerance is met by running the model. Choose with shark.tune on the device, and pass that config."
+            )
         program = replace(read_model(model, inputs, compiler, dynamic_shapes), is_partial=self._is_part_of_a_model)
         config = config or saved_config(program, compiler.target)
         linalg = pipeline.lower(program, compiler)
-        planned = pipeline.plan(linalg, program, config, compiler.target, where.threads)
-        source = Source(program.ir, config.to_json() if config else None)
-        super().__init__(
-            pipeline.build(planned, program, compiler), source, None if compile_only else where, program.returns
-        )
-        self._ir = planned.ir
         self.relative_error: float | None = None
+        if tolerance is None:
+            planned = pipeline.plan(linalg, program, config, compiler.target, where.threads)
+            executable = pipeline.build(planned, program, compiler)
+        else:
+            chosen = choose_precision(program, linalg, config, compiler, where, tolerance, calibration_inputs)
+            config, planned, executable, self.relative_error = chosen
+        source = Source(program.ir, config.to_json() if config else None)
+        super().__init__(executable, source, None if compile_only else where, program.returns)
+        self._ir = planned.ir
         if not isinstance(self._session, Session):
             return
         if verify and program.reference:
-            self.relative_error = verify_against_framework(self._session, self.executable, program, program.example)
+            error = verify_against_framework(self._session, executable, program, program.example, config)
+            self.relative_error = max(error, self.relative_error or 0)
+        if self.relative_error is not None:
+            self.executable = replace(executable, dispatches=executable.dispatches.with_error(self.relative_error))
         if program.specialize:
             build = functools.partial(_specialize, program.specialize, self.executable, config, compiler, where)
             self._session = Specializations(self._session, program.example, build)
@@ -147,7 +166,7 @@ class SharkRunner(CompiledModel):
             if dimension.low == 1 and not dimension.terms:
                 try:
                     arrays = self._signature.arrays(resized(program.example, dimensions, {dimension.name: 1}))
-                    verify_against_framework(session, self.executable, program, arrays)
+                    verify_against_framework(session, self.executable, program, arrays, None)
                 except SharkError:
                     dimensions[number] = replace(dimension, low=2)
         self._signature = replace(self._signature, dimensions=tuple(dimensions))
@@ -170,6 +189,10 @@ class SharkRunner(CompiledModel):
                 "Save a runner without them for each shape that you need."
             )
         super().save(path)
+
+    def save_config(self, path: PathLike) -> None:
+        """Writes the config that this runner was built with, which holds the formats that a tolerance chose."""
+        write_atomically(path, self._source.config or Config(options=[]).to_json())
 
     @property
     def mlir(self) -> str:

@@ -1,11 +1,12 @@
 """Comparing a compiled model's outputs with its framework's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from shark.errors import VerificationError
+from shark.runtime.dispatches import Dispatch
 from shark.runtime.tensors import Array, TensorSpec
 
 # Relative L2 errors. They are far above what a different order of summation causes in
@@ -18,7 +19,13 @@ TOLERANCES = {
     "float16": 2e-2,
     "bfloat16": 1e-1,
 }
-NARROWED = 2e-2  # where a config narrows f32 operands to f16
+NARROWED = 2e-2  # where a config narrows f32 operands to 16 bits
+_INT8 = 0.2
+
+
+def allowed_error(dispatches: Iterable[Dispatch]) -> float:
+    """For a build whose formats were not chosen for a stated tolerance."""
+    return max((_INT8 if row.precision == "int8" else NARROWED for row in dispatches if row.narrowed), default=0.0)
 
 
 def relative_error(actual: Array, expected: Array, floor: float = 0.0) -> float:
@@ -70,5 +77,9 @@ def verify_outputs(
         raise VerificationError(
             f"The compiled model disagrees with its framework on the example inputs:{''.join(problems)}\n"
             "If the model is ill-conditioned on these inputs, give more typical ones, or pass verify=False. "
-            "Otherwise this is a fault in shark or IREE: please report it."
+            + (
+                "Otherwise the config's formats are too narrow for it: choose them again, with `tolerance`."
+                if tolerance
+                else "Otherwise this is a fault in shark or IREE: please report it."
+            )
         )

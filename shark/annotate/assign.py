@@ -65,12 +65,16 @@ class Assignment:
         self._is_positional = any(choice.entry.match is None for choice in self._choices)
         self._by_shape: dict[MatmulShape, Choice | None] = {}
         self._used: set[int] = set()
+        self._passed_over: set[int] = set()  # for an entry that addresses a single op
         if self._is_positional:
             self._chosen = _line_up(self._choices, [each for each in matmuls if not each.shape.is_convolution])
         else:
             single = self._single_ops()
             found = ((each.serial, single.get(each.serial) or self._matching_op(each)) for each in matmuls)
             self._chosen = {serial: choice for serial, choice in found if choice}
+            self._passed_over = {
+                c.number for each in matmuls if each.serial in single and (c := self._matching_op(each))
+            }
 
     @property
     def choices(self) -> Sequence[Choice]:
@@ -91,6 +95,8 @@ class Assignment:
         together = self._matching(joint) if joint and not self._is_positional else None
         own = self._chosen.get(matmuls[0].serial) if matmuls else None
         is_single = own and own.entry.match and own.entry.match.index is not None
+        if together and is_single:
+            self._passed_over.add(together.number)
         if is_single or (together and not (together.entry.match and together.entry.match.n)):
             together = None
         return [together or self._chosen.get(matmul.serial) for matmul in matmuls]
@@ -120,6 +126,7 @@ class Assignment:
                     "match",
                     f"{matmul.shape} runs on IREE's own codegen, which takes no CPU entry. Remove it.",
                 )
+        unused = [choice for choice in unused if choice.number not in self._passed_over]
         if not (unused and expects_all):
             return
         listed = ", ".join(f"options[{choice.number}].match" for choice in unused[:10]) + ", ..." * (len(unused) > 10)

@@ -78,6 +78,7 @@ class Hardware(_Section):
 class Config(_Section):
     version: Literal[1] = 1
     target: Hardware = Hardware()
+    tolerance: Annotated[float, Field(ge=0, lt=1, strict=True)] | None = None  # that the formats were chosen for
     options: list[Entry]
 
     @staticmethod
@@ -101,6 +102,7 @@ class Config(_Section):
         entries = [json.dumps(entry.model_dump(exclude_defaults=True)) for entry in self.options]
         options = "".join(f"\n    {entry}," for entry in entries).removesuffix(",")
         target = json.dumps(self.target.model_dump(exclude_none=True))
+        target += "" if self.tolerance is None else f',\n  "tolerance": {self.tolerance}'
         return f'{{\n  "version": {self.version},\n  "target": {target},\n  "options": [{options}\n  ]\n}}\n'
 
 

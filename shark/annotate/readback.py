@@ -1,11 +1,13 @@
 """Reading from the compiler which kernels a call runs."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Container, Iterator, Mapping
 
 from iree.compiler import ir
 
+from shark.graph.linalg import number_of
 from shark.iree_utils import location_names, operations, source_line
 from shark.runtime.dispatches import Dispatch, Dispatches
 
@@ -26,14 +28,21 @@ def read_dispatches(module: ir.Module, generated: Mapping[str, Dispatch]) -> Dis
     rows = []
     for name, op in launches(module):
         label = label_of(op, generated)
-        row = generated[label] if label else _iree_row(name)
+        row = generated[label] if label else _iree_row(name, op)
         layer = next((each for each in location_names(op.location) if not each.startswith("shark.")), "")
         location = ":".join(map(str, source_line(op.location) or ()))
         rows.append(dataclasses.replace(row, kernel=name, layer=layer, location=row.location or location))
     return Dispatches(rows)
 
 
-def _iree_row(name: str) -> Dispatch:
+def _iree_row(name: str, launch: ir.Operation) -> Dispatch:
     # IREE names a kernel like main_dispatch_3_conv_64x56x56_f32.
     parts = re.search(r"dispatch_\d+_?(.*?)(?:_((?:\d+|D)(?:x(?:\d+|D))*)(?:[_x]\w+)?)?$", name)
-    return Dispatch((parts and parts[1]) or "generic", (parts and parts[2]) or "", "IREE")
+    op, shape = (parts and parts[1]) or "generic", (parts and parts[2]) or ""
+    if shape:
+        return Dispatch(op, shape, "IREE", elements=None if "D" in shape else math.prod(map(int, shape.split("x"))))
+    # A kernel without a shape in its name, such as a copy, is taken to touch its buffers once.
+    numbers = [number_of(operand) for operand in launch.operands if str(operand.type) == "index"]
+    is_fixed = all(number is not None for number in numbers)
+    lengths = [number.value for number in numbers[-len(launch.attributes["resource_accesses"]) :] if number is not None]
+    return Dispatch(op, shape, "IREE", elements=min(lengths, default=0) // 4 if is_fixed else None)

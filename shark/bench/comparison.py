@@ -24,7 +24,7 @@ from shark.frontends import frontend_of
 from shark.runner import prepare
 from shark.runtime.tensors import Array
 from shark.runtime.timing import Speedup, interleave
-from shark.verify import NARROWED, mismatch, relative_error
+from shark.verify import mismatch, relative_error
 
 _TIMEOUT_S = 900.0
 _PACKAGES = (
@@ -126,7 +126,7 @@ def _start(
         return row, outputs
     if len(outputs) != len(expected):
         return dataclasses.replace(row, status="wrong", message=f"{len(outputs)} outputs, not {len(expected)}"), []
-    problems = (mismatch(*pair, NARROWED * built.narrows) for pair in zip(outputs, expected, strict=True))
+    problems = (mismatch(*pair, built.allowed_error) for pair in zip(outputs, expected, strict=True))
     if problem := next(filter(None, problems), None):
         return dataclasses.replace(row, status="wrong", message=f"an output {problem}"), []
     return dataclasses.replace(row, error=max(map(relative_error, outputs, expected))), outputs

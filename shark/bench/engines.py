@@ -14,6 +14,7 @@ from typing import Any
 from shark.bench.subject import Subject
 from shark.runtime.saved import Source, read_model, write_model
 from shark.runtime.tensors import from_numpy
+from shark.verify import allowed_error
 
 Call = Callable[[], Sequence[Any]]
 
@@ -22,7 +23,7 @@ Call = Callable[[], Sequence[Any]]
 class Built:
     binary_bytes: int | None = None
     dispatches: int | None = None
-    narrows: bool = False
+    allowed_error: float = 0.0  # beyond rounding in the model's own precision
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def _build_shark(subject: Subject, path: Path, kind: str) -> Built:
         planned = pipeline.plan(linalg, program, config, compiler.target, subject.device.threads)
     executable = pipeline.build(planned, program, compiler)
     write_model(path, executable, Source(b"", None))
-    return Built(len(executable.binary), len(executable.dispatches), any(row.narrowed for row in executable.dispatches))
+    return Built(len(executable.binary), len(executable.dispatches), allowed_error(executable.dispatches))
 
 
 def _load_shark(subject: Subject, path: Path) -> Call:

@@ -138,7 +138,10 @@ class _WeightHooks(FxImporterHooks):  # type: ignore[misc]
         return self.resolve_literal(importer, value)
 
     def resolve_literal(self, importer: Any, literal: Any, info: Any = None) -> ir.Value | None:
-        if not isinstance(literal, torch.Tensor) or literal.numel() < _MIN_WEIGHT_SIZE:
+        if not isinstance(literal, torch.Tensor):
+            return None
+        # IREE's CPU codegen fails on a bf16 constant that has several values.
+        if literal.numel() < (2 if literal.dtype == torch.bfloat16 else _MIN_WEIGHT_SIZE):
             return None
         identity = (literal.data_ptr(), literal.shape, literal.stride(), literal.dtype)  # finds tied weights
         name = self._names.setdefault(identity, f"w{len(self._names)}")

@@ -14,6 +14,8 @@ from shark.graph.index import Index, Var
 from shark.graph.interned import Interned
 from shark.graph.sizes import Size
 
+TO_BF16 = "arith.truncf"  # The one narrowing that expressions have. Its result is an f32 with fewer digits.
+
 
 @dataclass(eq=False, repr=False)
 class Tensor:
@@ -25,6 +27,7 @@ class Tensor:
     value: Any = None  # where it is in the IR
     weight: str | None = None
     constant: bool = False  # does not depend on the inputs
+    is_bf16: bool = False  # in memory. Its elements are read and computed as f32.
 
     @property
     def position(self) -> Var:

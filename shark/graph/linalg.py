@@ -7,6 +7,7 @@ from iree.compiler.dialects import linalg
 
 from shark.graph.expr import (
     IDENTITIES,
+    TO_BF16,
     Const,
     Dot,
     Expr,
@@ -35,10 +36,17 @@ ELEMENTWISE_OPS = {
     *(f"arith.{name}" for name in ("select", "extui", "extsi", "sitofp", "uitofp", "fptosi", "index_cast")),
     *(f"math.{name}" for name in ("exp", "erf", "tanh", "log", "sqrt", "rsqrt", "absf", "floor", "ceil", "fma")),
 }
+_EXACT_OPS = {"arith.select", "arith.negf", "arith.maximumf", "arith.minimumf", "math.absf"}
 
 
 class Unreadable(Exception):
     """The op is outside what expressions describe, and stays with IREE's own codegen."""
+
+
+def computed_type(value: ir.Value, widens: bool) -> str:
+    """Of a scalar, or of a tensor's elements. `widens` computes bf16 in f32, and rounds after each op."""
+    name = str(getattr(value.type, "element_type", value.type))
+    return "f32" if widens and name == "bf16" else name
 
 
 def constant_of(attribute: ir.Attribute, dtype: str) -> Const:
@@ -48,6 +56,16 @@ def constant_of(attribute: ir.Attribute, dtype: str) -> Const:
 
 
 def elementwise(op: ir.Operation, operands: Sequence[Expr], dtype: str) -> Expr:
+    is_cast = op.name in ("arith.extf", "arith.truncf") and dtype == operands[0].dtype == "f32"
+    value = operands[0] if is_cast else _unrounded(op, operands, dtype)
+    return value if op.name in _EXACT_OPS else _rounded(value, op.result)
+
+
+def _rounded(value: Expr, result: ir.Value) -> Expr:
+    return apply(TO_BF16, value) if computed_type(result, widens=False) == "bf16" else value
+
+
+def _unrounded(op: ir.Operation, operands: Sequence[Expr], dtype: str) -> Expr:
     if op.name in ("math.powf", "math.fpowi") and isinstance(power := through_views(operands[1]), Const):
         if power.number not in (1, 2, 3, 4):
             raise Unreadable
@@ -65,12 +83,18 @@ class Loops:
     """A linalg op's loop nest, seen from one element of one result."""
 
     def __init__(
-        self, op: ir.Operation, result: int, position: Var, tensor_of: Callable[[ir.Value], Tensor], shapes: Shapes
+        self,
+        op: ir.Operation,
+        result: int,
+        position: Var,
+        tensor_of: Callable[[ir.Value], Tensor],
+        shapes: Shapes,
+        widens: bool,
     ):
         attribute = linalg.get_indexing_maps(op) if op.regions and op.regions[0].blocks else None
         if attribute is None:
             raise Unreadable
-        self._tensor_of, self._shapes = tensor_of, shapes
+        self._tensor_of, self._shapes, self._widens = tensor_of, shapes, widens
         self._operands = list(op.operands)
         self._block = op.regions[0].blocks[0]
         self._output = len(self._operands) - len(op.results) + result
@@ -108,7 +132,7 @@ class Loops:
             )
             return self._load(yielded.arg_number) if is_copy else self._read(yielded)
         combiner, term = self._accumulation(yielded)
-        if combiner not in IDENTITIES or str(yielded.type) != "f32":
+        if combiner not in IDENTITIES or self._type(yielded) != "f32":
             raise Unreadable
         value: Expr
         if dot := self.product(serial):
@@ -116,7 +140,8 @@ class Loops:
         else:
             over = self._reduce_over("r")
             value = Reduce("f32", combiner, over, self._read(term))
-        return value if self.starts_at(IDENTITIES[combiner]) else apply(combiner, value, self._load(self._output))
+        value = value if self.starts_at(IDENTITIES[combiner]) else apply(combiner, value, self._load(self._output))
+        return value if combiner in _EXACT_OPS else _rounded(value, yielded)
 
     def starts_at(self, number: float) -> bool:
         """Whether the op's result is filled with `number` beforehand."""
@@ -151,11 +176,15 @@ class Loops:
             return None
         if term.owner.name not in ("arith.mulf", "arith.muli"):
             return None
-        factors = [_before_widening(factor) if any_type else factor for factor in term.owner.operands]
+        narrow = [_before_widening(factor) for factor in term.owner.operands]
+        factors = narrow if any_type or all(self._type(each) == "f32" for each in narrow) else term.owner.operands
         if set(factors) != set(self._block.arguments[:2]):
             return None
         over = self._reduce_over(f"k{serial}")
-        return Dot(str(term.type), serial, over, self._load(0), self._load(1))
+        return Dot(self._type(term), serial, over, self._load(0), self._load(1))
+
+    def _type(self, value: ir.Value) -> str:
+        return computed_type(value, self._widens)
 
     def _shape(self, value: ir.Value) -> Shape:
         if (shape := self._shapes.of(value)) is None:
@@ -207,7 +236,7 @@ class Loops:
             return self._load(value.arg_number)
         op = value.owner.operation
         if op.name == "arith.constant":
-            return constant_of(op.attributes["value"], str(value.type))
+            return constant_of(op.attributes["value"], self._type(value))
         if (size := self._shapes.scalar(value)) is not None:
             position = Position("index", Index.of(size))
             return (
@@ -219,11 +248,11 @@ class Loops:
             return self._gather(op.operands[0], [self._read(index) for index in op.operands[1:]])
         # torch-mlir keeps Python's numbers in f64. It narrows them for arithmetic, and compares in f64.
         if op.name == "arith.truncf" and (number := number_of(op.operands[0])) is not None:
-            return constant_of(number, str(value.type))
-        if op.name not in ELEMENTWISE_OPS | {"math.powf", "math.fpowi"}:
+            return _rounded(constant_of(number, self._type(value)), value)
+        if op.name not in ELEMENTWISE_OPS | {"math.powf", "math.fpowi", "arith.extf", "arith.truncf"}:
             raise Unreadable
         read = self._read_narrowed if op.name == "arith.cmpf" else self._read
-        return elementwise(op, [read(operand) for operand in op.operands], str(value.type))
+        return elementwise(op, [read(operand) for operand in op.operands], self._type(value))
 
     def _read_narrowed(self, value: ir.Value) -> Expr:
         """An operand of a comparison in f32, where that changes nothing."""

@@ -63,6 +63,7 @@ class Matmul:
     location: str
     result: Tensor = field(repr=False)
     op: ir.Operation = field(repr=False)
+    index: int = 0  # its place in the order of a config
 
 
 def split_position(

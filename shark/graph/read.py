@@ -20,7 +20,7 @@ from shark.graph.expr import (
     through_views,
 )
 from shark.graph.index import Index, ravel, strides_of, unravel, weighted_sum
-from shark.graph.linalg import DTYPES, Loops, Unreadable, constant_of, elementwise, number_of
+from shark.graph.linalg import DTYPES, Loops, Unreadable, computed_type, constant_of, elementwise, number_of
 from shark.graph.matmuls import Matmul, shape_of
 from shark.graph.ranges import UNSIGNED_LESS
 from shark.graph.shapes import Shapes, input_sizes
@@ -44,9 +44,9 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)  # read by returns, and by other ops with effects
 
 
-def read_graph(module: ir.Module, signature: Signature | None = None) -> Graph:
-    """Without a `signature`, dynamic sizes are unknown."""
-    reader = _Reader(module, Shapes(input_sizes(signature) if signature else {}))
+def read_graph(module: ir.Module, signature: Signature | None = None, widens: bool = False) -> Graph:
+    """Without a `signature`, dynamic sizes are unknown. `widens` is for kernels that compute bf16 in f32."""
+    reader = _Reader(module, Shapes(input_sizes(signature) if signature else {}), widens)
     for function in operations(module, "util.func", "func.func"):
         blocks = function.regions[0].blocks
         # Values that cross between blocks would need an analysis of the control flow.
@@ -59,8 +59,8 @@ def read_graph(module: ir.Module, signature: Signature | None = None) -> Graph:
 
 
 class _Reader:
-    def __init__(self, module: ir.Module, shapes: Shapes) -> None:
-        self.graph, self._shapes = Graph(module, shapes), shapes
+    def __init__(self, module: ir.Module, shapes: Shapes, widens: bool) -> None:
+        self.graph, self._shapes, self._widens = Graph(module, shapes), shapes, widens
         self._tensors: dict[ir.Value, Tensor] = {}
         self._weights = weight_names(module)
 
@@ -95,7 +95,7 @@ class _Reader:
 
     def _definition(self, op: ir.Operation, number: int, tensor: Tensor) -> Expr:
         if op.name.startswith("linalg."):
-            loops = Loops(op, number, tensor.position, self._tensor_of, self._shapes)
+            loops = Loops(op, number, tensor.position, self._tensor_of, self._shapes, self._widens)
             serial = len(self.graph.matmuls)
             if dot := loops.product(serial, any_type=True):
                 self._add_matmul(op, loops, dot, tensor)
@@ -164,7 +164,9 @@ class _Reader:
 
     def _tensor_of(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
-            self._tensors[value] = Tensor(self._size(value), str(value.type.element_type), value=value)
+            dtype = computed_type(value, self._widens)
+            is_bf16 = dtype != str(value.type.element_type)
+            self._tensors[value] = Tensor(self._size(value), dtype, value=value, is_bf16=is_bf16)
         return self._tensors[value]
 
     def _tensors_used(self, op: ir.Operation) -> list[Tensor]:
@@ -190,4 +192,5 @@ def _in_dependency_order(graph: Graph) -> list[Matmul]:
         elif tensor not in order:
             sources = tensors_read(tensor.definition) if tensor.definition else graph.opaque_inputs.get(tensor, [])
             pending += [(tensor, True), *((source, False) for source in reversed(sources))]
-    return [matmuls[tensor] for tensor in order if tensor in matmuls and not tensor.constant]
+    listed = (matmuls[tensor] for tensor in order if tensor in matmuls and not tensor.constant)
+    return [replace(matmul, index=index) for index, matmul in enumerate(listed)]

@@ -15,7 +15,7 @@ ROUNDED = "llvm.arithmetic.fence"  # Its operand is not contracted with what fol
 
 MAXIMUM_OF_NUMBERS = "arith.maxnumf"  # A combiner that skips NaN, which is cheaper than keeping it.
 
-_GREATER, _LESS = 2, 4  # arith.cmpf's predicates
+_GREATER, _LESS, _UNORDERED = 2, 4, 14  # arith.cmpf's predicates
 
 # Minimax fits, lowest power first. erf and tanh are x * P(x^2) / Q(x^2) up to a limit, where
 # the fit is made to just exceed 1, so that clamping gives exactly 1 from there on.
@@ -84,6 +84,14 @@ def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: 
     return _clamp(apply("arith.divf", above, _polynomial(square, denominator)), -1.0, 1.0)
 
 
+def rounded_to_bf16(value: Expr) -> Expr:
+    """To the nearest, ties to even, as an f32."""
+    bits = apply("arith.bitcast", value, dtype="i32")
+    half = apply("arith.addi", apply("arith.andi", apply("arith.shrui", bits, 16), 1), 0x7FFF)
+    rounded = apply("arith.bitcast", apply("arith.andi", apply("arith.addi", bits, half), -0x10000), dtype="f32")
+    return apply("arith.select", Op("i1", "arith.cmpf", (value, value), _UNORDERED), math.nan, rounded)
+
+
 def divide_by_multiplying(node: Expr) -> Expr:
     """Changes the last bit, so it is only for values that no floor or comparison will see."""
     match node:
@@ -100,6 +108,8 @@ def _lower_op(node: Expr) -> Expr:
             return _saturating(x, *_ERF)
         case Op(name="math.tanh", arguments=(x,)):
             return _saturating(x, *_TANH)
+        case Op(name="arith.truncf", arguments=(x,)):
+            return rounded_to_bf16(x)
         case Op(name="math.rsqrt", arguments=(x,)):
             return apply("arith.divf", 1.0, apply("math.sqrt", x))
         case Op(name="math.fma", arguments=arguments):

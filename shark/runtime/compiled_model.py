@@ -35,6 +35,7 @@ class CompiledModel:
         self._signature = executable.signature
         self._session: Runs | None = Session(executable, device) if device else None
         self._source, self._device, self._returns = source, device, returns
+        self._place = str(device)
 
     @property
     def dispatches(self) -> Dispatches:
@@ -50,7 +51,7 @@ class CompiledModel:
         """Stands in for the model: the same arguments, structure and kind of tensor."""
         tensors = self._signature.tensors(args, kwargs)
         framework = framework_of(tensors[0]) if tensors else None
-        if framework == "torch" and isinstance(self._session, Session) and dlpack.are_on(str(self._device), tensors):
+        if framework == "torch" and dlpack.are_on(self._place, tensors) and isinstance(self._session, Session):
             self._signature.arrays([dlpack.stand_in(tensor) for tensor in tensors])
             outputs = self._session.run([tensor.detach() for tensor in tensors], on_device=True)
             return self._signature.results.build(iter(outputs))
@@ -84,7 +85,7 @@ class CompiledModel:
             raise DeviceError(_COMPILE_ONLY)
         signature = self.executable.signature
         arrays = signature.arrays(signature.tensors(*as_arguments(() if inputs is None else inputs)))
-        return self._device, arrays
+        return self.executable.suited(self._device), arrays
 
     def _run(self, tensors: list[Any]) -> list[Array]:
         if self._session is None:

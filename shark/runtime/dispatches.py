@@ -1,7 +1,7 @@
 """What was really compiled: one row for each kernel that a call runs."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shark.tables import Table
 
@@ -13,6 +13,7 @@ class Dispatch:
     source: str  # "config", "untuned" for shark's own choice, or "IREE" for IREE's own codegen
     entries: tuple[int, ...] = ()  # places in the config's options
     matmuls: int = 0  # how many of the model's matmuls this kernel computes
+    indices: tuple[int, ...] = ()  # of the matmuls that it computes or prepares, as a config's `index` gives them
     pipeline: str = ""
     work_group_tile_sizes: tuple[int, ...] = ()
     work_group_sizes: tuple[int, ...] = ()
@@ -20,6 +21,8 @@ class Dispatch:
     pipeline_depth: int | None = None
     split_k: int = 1
     precision: str = ""  # of the operands, where it is narrower than the model's
+    error: float | None = None  # with a precision: the whole model's, the largest that was measured
+    elements: int | None = None  # that it reads and writes, roughly, unless that is dynamic
     notes: tuple[str, ...] = ()  # what was adapted to the device
     flops: int = 0  # of its matmuls, for the example inputs
     location: str = ""  # the line of the model, where it is known
@@ -42,6 +45,7 @@ _HEADINGS = (
     "depth",
     "split_k",
     "precision",
+    "model error",
     "from",
     "notes",
 )
@@ -59,6 +63,9 @@ class Dispatches(tuple[Dispatch, ...]):
             *settings, source, notes = cells
             rows.append([str(count), *settings, source + _list_entries(sorted(entries[cells])), notes])
         return Table(_HEADINGS, rows).without_empty_columns()
+
+    def with_error(self, error: float) -> "Dispatches":
+        return Dispatches(replace(row, error=error) if row.narrowed else row for row in self)
 
     def __repr__(self) -> str:
         return repr(self.table())
@@ -82,6 +89,7 @@ def _cells(row: Dispatch) -> tuple[str, ...]:
         "" if row.pipeline_depth is None else str(row.pipeline_depth),
         str(row.split_k) if row.split_k > 1 else "",
         row.precision,
+        "" if row.error is None else f"{row.error:.1e}",
         row.source,
         "; ".join(row.notes),
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shark.files import PathLike, replacing, write_atomically
+from shark.runtime.devices import Device
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.signature import Signature
 from shark.runtime.tensors import Array
@@ -13,6 +14,9 @@ from shark.targets import Target
 
 # A binary that has this function reports through it whether the last call overflowed f16.
 OVERFLOW_FUNCTION = "shark_overflowed"
+
+# Typical costs on a server core, in seconds.
+_FLOP_S, _ELEMENT_S, _WAKING_S, _BARRIER_S = 1e-11, 8e-11, 6e-5, 4e-6
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,14 @@ class Executable:
     def with_weights(self, sources: Mapping[str, Array]) -> "Executable":
         """With a snapshot of `sources`, laid out as this binary reads them."""
         return replace(self, weights=Weights.snapshot(self.weights.spans, self.weights.packings, sources))
+
+    def suited(self, device: Device) -> Device:
+        """`device`, but with no worker threads if waking them and their barriers would cost more than they save."""
+        if device.threads == 1 or any(row.elements is None for row in self.dispatches):
+            return device
+        alone_s = sum(max(row.flops * _FLOP_S, (row.elements or 0) * _ELEMENT_S) for row in self.dispatches)
+        saved_s, lost_s = alone_s * (1 - 1 / device.threads), _WAKING_S + len(self.dispatches) * _BARRIER_S
+        return replace(device, threads=1) if self.dispatches and saved_s < lost_s else device
 
     def write_for_tools(self, path: PathLike) -> None:
         """Writes the binary, and beside it the weights, as an .irpa archive."""

@@ -47,8 +47,12 @@ class Packing:
     winograd: int = 0  # the side of the tile that 3x3 filters are transformed for
 
     @property
+    def has_rounded(self) -> bool:
+        return self.precision != "f32" and not (self.precision == "bf16" and self.parts[0].dtype == "bfloat16")
+
+    @property
     def is_exact(self) -> bool:
-        return self.precision == "f32" and not self.winograd
+        return not (self.has_rounded or self.winograd)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -28,10 +28,15 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 class Session:
     def __init__(self, executable: Executable, device: Device) -> None:
         device.require(executable.target)
-        self._executable, self._device, self._signature = executable, device, executable.signature
+        self._executable, self._device, self._signature = executable, executable.suited(device), executable.signature
+        signature = self._signature
+        returned = [*(signature.inputs[place] for place in signature.written), *signature.outputs]
+        self._returned = list(enumerate(returned, start=len(signature.state)))
         self._lock = threading.RLock()  # IREE's contexts have no lock of their own.
         self._is_forked = False
+        self._state: list[rt.HalBufferView] = []
         self._load()
+        self._is_plain = not (signature.state or signature.written or signature.index_checks or self._overflow)
         self.reset()
         _sessions.add(self)
 
@@ -54,22 +59,26 @@ class Session:
                 raise InputError(f"The model writes to {name}, which shares memory with another input. Pass a copy.")
         with self._lock:
             try:
+                results = rt.VmVariantList(1)
                 arguments = self._arguments(arrays, on_device)
-                views = iter(self._invoke(self._function, arguments))
-                download = self._transfers_of(arrays, on_device).download
-                state = [next(views) for _ in signature.state]
-                written = [download(next(views), signature.inputs[place]) for place in signature.written]
-                outputs = [download(next(views), spec) for spec in signature.outputs]
+                self._context.invoke(self._function, arguments, results)
+                download = self._on_device(arrays).download if on_device else self._transfers.download
+                outputs = []
+                for number, spec in self._returned:
+                    outputs.append(download(results.get_as_object(number, rt.HalBufferView), spec))
+                if self._is_plain:
+                    return outputs
+                views = [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
                 if self._overflow:
                     self._refuse_overflow()
-                for check in signature.index_checks:
-                    check.enforce(self._transfers.download(next(views), check.spec))
+                for check, view in zip(signature.index_checks, views[len(self._state) + len(outputs) :], strict=True):
+                    check.enforce(self._transfers.download(view, check.spec))
             except _RUNTIME_ERRORS as error:
                 raise DeviceError(f"The model failed while it ran: {error}") from error
-            self._state = state
-        for place, values in zip(signature.written, written, strict=True):
+            self._state = views[: len(self._state)]
+        for place, values in zip(signature.written, outputs, strict=False):
             arrays[place][...] = values
-        return outputs
+        return outputs[len(signature.written) :]
 
     def seconds(self, arrays: Sequence[Array]) -> float:
         """The time of one call, without its transfers."""
@@ -95,8 +104,8 @@ class Session:
             pairs = zip(self._signature.state, arrays, strict=True)
             self._state = [self._transfers.upload(name, array, spec) for (name, spec), array in pairs]
 
-    def _transfers_of(self, arrays: Sequence[Any], on_device: bool) -> Transfers | dlpack.DeviceTransfers:
-        return dlpack.DeviceTransfers(self._transfers, arrays[0].device) if on_device else self._transfers
+    def _on_device(self, tensors: Sequence[Any]) -> dlpack.DeviceTransfers:
+        return dlpack.DeviceTransfers(self._transfers, tensors[0].device)
 
     def _arguments(self, arrays: Sequence[Any], on_device: bool = False) -> rt.VmVariantList:
         if self._is_forked:
@@ -104,19 +113,15 @@ class Session:
         arguments = rt.VmVariantList(len(self._state) + len(arrays))
         for view in self._state:
             arguments.push_ref(view)
-        upload = self._transfers_of(arrays, on_device).upload
+        upload = self._on_device(arrays).upload if on_device else self._transfers.upload
         for place, spec in enumerate(self._signature.inputs):
             arguments.push_ref(upload(place, arrays[place], spec))
         return arguments
 
-    def _invoke(self, function: rt.VmFunction, arguments: rt.VmVariantList) -> list[rt.HalBufferView]:
-        results = rt.VmVariantList(1)
-        self._context.invoke(function, arguments, results)
-        return [results.get_as_object(number, rt.HalBufferView) for number in range(len(results))]
-
     def _refuse_overflow(self) -> None:
-        (flag,) = self._invoke(self._overflow, rt.VmVariantList(0))
-        if self._transfers.download(flag, TensorSpec((), "float32")):
+        flag = rt.VmVariantList(1)
+        self._context.invoke(self._overflow, rt.VmVariantList(0), flag)
+        if self._transfers.download(flag.get_as_object(0, rt.HalBufferView), TensorSpec((), "float32")):
             raise InputError(
                 "A value beyond 65,504 reached a matmul that the config narrows to f16. "
                 "Scale the inputs, or give that entry another precision or pipeline."

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from shark.errors import InputError
-from shark.runtime.tensors import Array, TensorSpec, to_numpy
+from shark.runtime.tensors import Array, TensorSpec, framework_of, to_numpy
 from shark.runtime.tree import Tree
 
 
 def as_arguments(inputs: object) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     """Positional and keyword arguments from a tuple, a dict or a lone tensor."""
-    if isinstance(inputs, Mapping):
-        return (), inputs
-    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
+    if isinstance(inputs, (tuple, list)):
+        return tuple(inputs), {}
+    return ((), inputs) if isinstance(inputs, Mapping) else ((inputs,), {})
 
 
 def by_name(parameters: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,8 +107,17 @@ class Signature:
     def _expected(self) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
         return [(spec.shape, spec.numpy_dtype) for spec in self.inputs]
 
+    @cached_property
+    def _leaves_in_order(self) -> int | None:
+        """How many arguments there are, if each is one tensor and all can be given by position."""
+        children = self.arguments.children
+        is_flat = all(tree.kind == "tensor" for tree in children.values())
+        return len(children) if is_flat and list(children) == list(by_name(self.parameters, [*children], {})) else None
+
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the program's order."""
+        if len(args) == self._leaves_in_order and not kwargs and all(map(framework_of, args)):
+            return list(args)
         given = by_name(self.parameters, args, kwargs)
         expected = self.arguments.children
         if given.keys() != expected.keys():
@@ -126,7 +135,7 @@ class Signature:
 
     def arrays(self, tensors: Sequence[Any]) -> list[Array]:
         try:
-            arrays = [to_numpy(tensor) for tensor in tensors]
+            arrays = list(map(to_numpy, tensors))
         except (TypeError, RuntimeError) as error:
             raise self._mismatch([f"an input is not a dense tensor with values: {error}"]) from error
         is_like_example = [(array.shape, array.dtype) for array in arrays] == self._expected

@@ -14,6 +14,8 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class TensorSpec:
 
 def framework_of(value: object) -> str | None:
     """'numpy', 'torch' or 'tensorflow', or None for what is not a tensor."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY_TYPES):
         return "numpy"
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return "torch"
@@ -68,7 +70,7 @@ def from_numpy(array: Array, framework: str) -> Any:
     module = sys.modules[framework]
     if framework == "tensorflow":
         return module.convert_to_tensor(array)
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype == _BFLOAT16:
         return module.from_numpy(array.view(np.int16)).view(module.bfloat16)
     return module.from_numpy(array)
 

@@ -68,7 +68,7 @@ class Transfers:
         if not self._is_host:
             readable = self._staging(view.get_buffer().byte_length())
             self._copy(view.get_buffer(), readable)
-        return np.ndarray(shape, spec.numpy_dtype, _mapped(readable, nbytes)).copy()
+        return np.ndarray(shape, spec.numpy_dtype, readable.map()).copy()
 
     def exportable(self, view: rt.HalBufferView) -> rt.HalBufferView:
         """A copy of its bytes, valid until the next one. IREE cannot export the pooled memory of results on CUDA."""

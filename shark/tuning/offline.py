@@ -47,7 +47,7 @@ def take_timings(
     config = workshop.config(standings.winners(tasks, tensor_cores))
     speedup = database.verdict(workshop.model_key, config.to_json())
     if speedup or not config.options:
-        return standings.judge(config, speedup, standings.table(tasks, tensor_cores))
+        return standings.judge(config, speedup, standings.table(tasks, tensor_cores), workshop.config({}))
     if bundle_path is None:
         raise SharkError("The winners must still be timed in the whole model. Add --bundle FILE, and run that too.")
     final = workshop.final(workshop.whole_model(None), config, workshop.whole_model(config), limit_s=20)

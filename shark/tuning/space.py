@@ -13,6 +13,7 @@ from shark.kernels.cpu.tiles import Problem, Tiles, best_register_tiles, entry_f
 from shark.kernels.gpu.schedule import schedule_for
 from shark.kernels.triton.candidates import has_triton, triton_entries
 from shark.kernels.triton.settings import PRECISIONS, Settings
+from shark.runtime.formats import F32, FORMATS, Format
 from shark.targets import CpuTarget, GpuTarget, Target
 from shark.tuning.tasks import Task
 
@@ -56,12 +57,28 @@ def candidates(task: Task, target: Target, threads: int, tensor_cores: bool) -> 
     """`tensor_cores` allows the candidates that narrow f32."""
     found: Iterator[list[Entry]]
     if isinstance(target, GpuTarget):
-        found = _gpu_candidates(task, target, tensor_cores)
+        found = _gpu_candidates(task, target, tensor_cores or bool(task.narrowed))
     elif task.op == "attention":
-        found = _attention_entries(task.shapes, target)
+        found = _attention_entries(task, target)
     else:
         found = ([entry] for entry in _cpu_entries(task, target, threads))
-    return list(dict.fromkeys(map(candidate_of, found)))
+    return list(dict.fromkeys(candidate_of(entries) for entries in found if keeps_formats(entries, task)))
+
+
+def keeps_formats(entries: Sequence[Entry], task: Task) -> bool:
+    """Whether `entries` are as accurate as the formats chosen for the task. TF32 has the digits of f16."""
+    given = (e.precision or ("f16" if e.pipeline == "GPU_TENSORCORE" else "f32") for e in entries)
+    chosen = ((e and e.precision) or "f32" for e in task.narrowed)
+    return all(ours == theirs or (ours, theirs) == ("tf32", "f16") for ours, theirs in zip(given, chosen, strict=False))
+
+
+def _format(task: Task, place: int) -> Format:
+    entry = task.narrowed[place] if task.narrowed else None
+    return FORMATS[(entry and entry.precision) or "f32"]
+
+
+def _in_format(entry: Entry, format: Format) -> Entry:
+    return entry if format is F32 else entry.model_copy(update={"precision": format.name})
 
 
 def usual_gpu_candidates(target: Target) -> list[Candidate]:
@@ -86,10 +103,10 @@ def starting_entries(shape: MatmulShape, target: GpuTarget) -> list[Entry]:
 
 
 def _cpu_entries(task: Task, target: CpuTarget, threads: int) -> Iterator[Entry]:
-    shape = task.shapes[0]
-    may_split = threads > 1 and shape.b * shape.m * shape.n < _SMALL_OUTPUT
+    shape, format = task.product or task.shapes[0], _format(task, 0)
+    may_split = threads > 1 and not task.product and shape.b * shape.m * shape.n < _SMALL_OUTPUT
     for parts in (parts for parts in (1, 2, 4) if parts == 1 or (may_split and shape.k % (64 * parts) == 0)):
-        problem = Problem(shape.b * parts, shape.m, task.widths, shape.k // parts)
+        problem = Problem.of(shape.b * parts, shape.m, task.widths, shape.k // parts, format)
         for (rows, columns), unroll, height, panels, depth in itertools.product(
             best_register_tiles(problem, target)[:_REGISTER_TILES],
             (1, 2, 4),
@@ -97,23 +114,24 @@ def _cpu_entries(task: Task, target: CpuTarget, threads: int) -> Iterator[Entry]
             (1, 2, 4, 8),
             (256, 768, 4096),
         ):
-            m, k = even_share(problem.m, height, rows), even_share(problem.k, depth, 16)
+            m, k = even_share(problem.m, height, rows), even_share(problem.k, depth * format.group, 16 * format.group)
             n = even_share(problem.panels(columns), panels, 1) * columns
-            yield entry_for(Tiles(1, m, n, k, rows, columns, unroll), problem.batch > 1, parts)
+            yield _in_format(entry_for(Tiles(1, m, n, k, rows, columns, unroll), problem.batch > 1, parts), format)
 
 
-def _attention_entries(shapes: Sequence[MatmulShape], target: CpuTarget) -> Iterator[list[Entry]]:
+def _attention_entries(task: Task, target: CpuTarget) -> Iterator[list[Entry]]:
+    shapes, formats = task.shapes, [_format(task, place) for place in range(2)]
     choices = [
-        best_register_tiles(Problem(shape.b, shape.m, (shape.n,), shape.k), target)[:_REGISTER_TILES]
-        for shape in shapes
+        best_register_tiles(Problem.of(shape.b, shape.m, (shape.n,), shape.k, format), target)[:_REGISTER_TILES]
+        for shape, format in zip(shapes, formats, strict=True)
     ]
     for first, second, unroll, height in itertools.product(choices[0], choices[1], (2, 4, 8), (32, 64, 128)):
         registers = first, second
         if shapes[0] != shapes[1] or registers[0] == registers[1]:
             m = even_share(shapes[0].m, height, math.lcm(*(rows for rows, _ in registers)))
             yield [
-                entry_for(Tiles(1, m, shape.n, shape.k, rows, columns, unroll), shape.b > 1)
-                for shape, (rows, columns) in zip(shapes, registers, strict=True)
+                _in_format(entry_for(Tiles(1, m, shape.n, shape.k, rows, columns, unroll), shape.b > 1), format)
+                for shape, (rows, columns), format in zip(shapes, registers, formats, strict=True)
             ]
 
 

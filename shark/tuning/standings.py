@@ -7,7 +7,7 @@ from shark.annotate.config import Config
 from shark.runtime.timing import Speedup
 from shark.tables import Table
 from shark.tuning.database import Database, Trial
-from shark.tuning.space import UNTUNED, Candidate, is_narrow
+from shark.tuning.space import UNTUNED, Candidate, entries_of, is_narrow, keeps_formats
 from shark.tuning.tasks import Task
 
 # The best of many short timings is mostly luck, so a winner must also have been timed at length.
@@ -40,10 +40,11 @@ class Standing:
 
     def leaders(self, narrows: bool) -> list[Trial]:
         """The candidates that beat the untuned build, best first. `narrows` admits those that lower precision."""
-        narrows = narrows or self.task.shapes[0].dtype != "f32"
+        narrows = narrows or self.task.shapes[0].dtype != "f32" or bool(self.task.narrowed)
         faster = [
             t for t in self.trials if t.ratio and t.ratio < 1 - _MIN_GAIN and (narrows or not is_narrow(t.candidate))
         ]
+        faster = [trial for trial in faster if keeps_formats(entries_of(trial.candidate), self.task)]
         return sorted(faster, key=lambda trial: trial.ratio or 1)
 
     def winner(self, narrows: bool) -> Trial | None:
@@ -86,11 +87,12 @@ class TuningResult:
         return f"{self.dispatches}\n\n{self.summary}"
 
 
-def judge(config: Config, speedup: Speedup | None, dispatches: Table) -> TuningResult:
-    """Keeps `config` only if the whole model gained more than the noise."""
+def judge(config: Config, speedup: Speedup | None, dispatches: Table, untuned: Config) -> TuningResult:
+    """Keeps `config` only if the whole model gained more than the noise. `untuned` has only chosen formats, if any."""
     if speedup and speedup.low > 1:
         summary = f"The tuned model runs at {speedup} the untuned speed, as a median and its 95% interval."
         return TuningResult(config, speedup, summary, dispatches)
     reason = f" The best candidates gave {speedup} in the whole model." if speedup else ""
-    summary = f"Nothing beat the untuned build by more than the noise, so the config is empty.{reason}"
-    return TuningResult(config.model_copy(update={"options": []}), speedup, summary, dispatches)
+    content = "has only the chosen formats" if untuned.options else "is empty"
+    summary = f"Nothing beat the untuned build by more than the noise, so the config {content}.{reason}"
+    return TuningResult(untuned, speedup, summary, dispatches)

@@ -7,18 +7,23 @@ import numpy as np
 from iree.compiler import ir
 
 from shark.annotate.assign import Assignment
+from shark.annotate.config import Entry, Precision
 from shark.bundle.cases import Data, Seeded
 from shark.frontends.mlir_types import tensor_spec
 from shark.graph.expr import Op, find, tensors_read
 from shark.graph.matmuls import MatmulShape
 from shark.graph.read import Graph, read_graph
+from shark.graph.sizes import example
 from shark.iree_utils import operations, parse, serialize
+from shark.kernels.cpu.methods import winograd_for
 from shark.kernels.cpu.plan import find_groups
+from shark.kernels.forms import Contraction, form_of
 from shark.kernels.groups import Group
 from shark.kernels.splice import erase_unused, move_before
 from shark.kernels.triton.candidates import has_triton
 from shark.kernels.triton.plan import triton_groups
 from shark.program import Program, weight_names
+from shark.runtime.formats import FORMATS
 from shark.runtime.signature import Signature
 from shark.targets import CpuTarget, Target
 
@@ -38,27 +43,35 @@ class Task:
     weights: dict[str, Data]
     inputs: list[Data]
     is_in_attention: bool = False  # whose fused kernel is a task too
+    # Where formats were chosen: each shape's entry, and the indices of the matmuls that have it.
+    narrowed: tuple[Entry | None, ...] = ()
+    indices: tuple[tuple[int, ...], ...] = ()
+    product: MatmulShape | None = None  # what a convolution's tiles cut up, if Winograd's algorithm runs it
 
     @property
     def shape(self) -> str:
-        return ", ".join(shape.dimensions for shape in self.shapes)
+        formats = dict.fromkeys(f" in {entry.precision}" for entry in self.narrowed if entry)
+        return ", ".join(shape.dimensions for shape in self.shapes) + ",".join(formats)
 
     def __str__(self) -> str:
         return f"{self.op} {self.shape}"
 
 
-def find_tasks(linalg: bytes, target: Target) -> list[Task]:
-    places: dict[tuple[MatmulShape, ...], list[int]] = {}
-    graph = read_graph(parse(linalg))
+def find_tasks(linalg: bytes, target: Target, narrowed: Mapping[int, Entry] = {}) -> list[Task]:
+    """`narrowed` has the entries that give single ops a precision, by index."""
+    places: dict[tuple[tuple[MatmulShape, ...], tuple[Precision | None, ...]], list[int]] = {}
+    graph = read_graph(parse(linalg), widens=isinstance(target, CpuTarget))
     groups, numbers = _groups(graph, target), {value: number for number, value in enumerate(_values(graph.module))}
     for place, group in enumerate(groups):
         joint = group.joint_shape
-        places.setdefault((joint,) if joint else tuple(matmul.shape for matmul in group.matmuls), []).append(place)
+        shapes = (joint,) if joint else tuple(matmul.shape for matmul in group.matmuls)
+        formats = tuple(narrowed[each.index].precision if each.index in narrowed else None for each in group.matmuls)
+        places.setdefault((shapes, formats), []).append(place)
     # On a GPU only Triton fuses attention, so it is a task beside its two matmuls.
-    fused = {shape for shapes in places if len(shapes) > 1 and not isinstance(target, CpuTarget) for shape in shapes}
+    fused = {shape for shapes, _ in places if len(shapes) > 1 and not isinstance(target, CpuTarget) for shape in shapes}
     tasks, claimed_by_kind = [], {True: set[MatmulShape](), False: set[MatmulShape]()}
-    for shapes, own in places.items():
-        claimed = claimed_by_kind[bool(fused) and len(shapes) > 1]
+    for (shapes, formats), own in places.items():
+        claimed = set() if any(formats) else claimed_by_kind[bool(fused) and len(shapes) > 1]
         if claimed.isdisjoint(shapes):  # A shape has one entry, so it can belong to one task.
             claimed.update(shapes)
             epilogues = {_epilogue(groups[place]): place for place in reversed(own)}
@@ -76,6 +89,12 @@ def find_tasks(linalg: bytes, target: Target) -> list[Task]:
                     len(own) / len(chosen),
                     *_cut_out(linalg, [groups[place] for place in chosen], numbers),
                     is_in_attention=len(shapes) == 1 and shapes[0] in fused,
+                    narrowed=tuple(narrowed.get(each.index) for each in first.matmuls[: len(shapes)]) * any(formats),
+                    indices=tuple(
+                        tuple(each.index for place in own for each in groups[place].matmuls[number :: len(shapes)])
+                        for number in range(len(shapes))
+                    ),
+                    product=_winograd_product(first, formats[0]) if isinstance(target, CpuTarget) else None,
                 )
             )
     return tasks
@@ -90,6 +109,16 @@ def _groups(graph: Graph, target: Target) -> list[Group]:
         in_triton = triton_groups(graph, Assignment(None, graph.matmuls, target), lambda _: True)
         groups += [group for group in in_triton if len(group.matmuls) > len(group.values)]
     return [group for group in groups if is_cpu or not group.matmuls[0].shape.is_convolution]
+
+
+def _winograd_product(group: Group, precision: str | None) -> MatmulShape | None:
+    form = form_of(*next(iter(group.values.items())))
+    winograd = winograd_for(None, form, FORMATS[precision or "f32"], []) if isinstance(form, Contraction) else None
+    if winograd is None:
+        return None
+    product = winograd.product
+    b, m, n, k = (example(var.size) for var in (product.batch, product.m, product.n, product.dot.over))
+    return MatmulShape(b, m, n, k)
 
 
 def _epilogue(group: Group) -> tuple[str, ...]:

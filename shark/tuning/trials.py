@@ -3,24 +3,27 @@
 import dataclasses
 import hashlib
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 
 from shark import pipeline
-from shark.annotate.config import Config
+from shark.annotate.config import Config, Entry, Match
 from shark.bundle.cases import Case, Contest, Data, Outcome, Seeded
 from shark.errors import SharkError
 from shark.frontends import read_model
 from shark.graph.matmuls import MatmulShape
 from shark.iree_utils import Compiler
+from shark.precision.choice import choose_precision
 from shark.runtime import cpu
+from shark.runtime.devices import Device
 from shark.runtime.executable import Executable
 from shark.tuning.database import Trial
-from shark.tuning.space import UNTUNED, Candidate, candidate_of, entries_of, usual_gpu_candidates
+from shark.tuning.space import UNTUNED, Candidate, candidate_of, entries_of, keeps_formats, usual_gpu_candidates
 from shark.tuning.tasks import Task, find_tasks
-from shark.verify import NARROWED
+from shark.verify import NARROWED, allowed_error
 
 _MAX_COLD_BYTES = 64 << 20  # more than the caches that one thread can fill
 _COMPILE_TIMEOUT_S = 20.0
@@ -36,9 +39,35 @@ class Workshop:
         self._linalg = static = pipeline.lower(self.program, compiler)
         if self.program.signature.dimensions:  # Dispatches are tuned at the example's sizes.
             static = pipeline.lower(read_model(model, inputs, compiler), compiler)
-        self.tasks = find_tasks(static, self.target)
+        self._static, self._formats = static, Config.keyed({}, self.target)
+        self._narrowed: dict[int, Entry] = {}
         self._built: OrderedDict[tuple[str, Candidate], Executable] = OrderedDict()  # for timing again
         self._plans: dict[str, pipeline.Planned] = {}
+
+    def choose_formats(
+        self, device: Device, tolerance: float, calibration_inputs: object, progress: Callable[[str], None]
+    ) -> Config | None:
+        return choose_precision(
+            self.program, self._linalg, None, self._compiler, device, tolerance, calibration_inputs, progress
+        ).config
+
+    def keep_formats(self, config: Config) -> None:
+        """The ops that `config` narrows one by one stay so, in the untuned build too. It must come before `tasks`."""
+        self._narrowed = {
+            entry.match.index: entry
+            if self.target.device != "cpu"
+            else Entry(match=entry.match, pipeline="CPU", precision=entry.precision)
+            for entry in config.options
+            if entry.match and entry.match.index is not None and entry.precision not in (None, "f32")
+        }
+        if self._narrowed:
+            self._formats = self._formats.model_copy(
+                update={"tolerance": config.tolerance, "options": [*self._narrowed.values()]}
+            )
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return find_tasks(self._static, self.target, self._narrowed)
 
     @property
     def model_key(self) -> str:
@@ -50,26 +79,23 @@ class Workshop:
     def settings_in(self, config: Config | None, task: Task) -> list[Candidate]:
         """What the model's own plan gives the task, with `config` or untuned. On a GPU, IREE's choice is unknown."""
         entries = {_at_example(shape): own for shape, own in self._planned(config).plan.entries.items()}
-        return (
-            [candidate_of([entries[shape][0] for shape in task.shapes])]
-            if all(s in entries for s in task.shapes)
-            else []
-        )
+        found = zip(*(entries.get(shape, []) for shape in task.shapes), strict=False)
+        return [candidate_of(own) for own in found if keeps_formats(own, task)][:1]
 
     def starting_points(self, task: Task) -> list[Candidate]:
         return self.settings_in(None, task) if self.target.device == "cpu" else usual_gpu_candidates(self.target)
 
     def config(self, winners: Mapping[str, Candidate]) -> Config:
         """`winners` is by the name of the task."""
-        chosen = dict(winners)
-        tuned = {shape for task in self.tasks if str(task) in winners for shape in task.shapes}
-        for task in self.tasks:
+        chosen, wide = dict(winners), [task for task in self.tasks if not task.narrowed]
+        tuned = {shape for task in wide if str(task) in winners for shape in task.shapes}
+        for task in wide:
             # Matmuls that run as one would otherwise take the entry that was tuned for one of them alone.
             if str(task) not in winners and task.parts & tuned:
                 chosen |= dict.fromkeys([str(task)], *self.settings_in(None, task))
         entries = {
             shape: [entry]
-            for task in self.tasks
+            for task in wide
             if chosen.get(str(task))
             for shape, entry in zip(task.shapes, entries_of(chosen[str(task)]), strict=True)
         }
@@ -80,7 +106,16 @@ class Workshop:
                 for shape, settings in entries.items()
                 if shape in own and not ("k" in own[shape].dynamic and settings[0].split_k > 1)
             }
-        return Config.keyed(entries, self.target)
+        single = dict(self._narrowed)
+        for task in (task for task in self.tasks if task.narrowed and str(task) in winners):
+            for indices, entry in zip(task.indices, entries_of(winners[str(task)]), strict=True):
+                for index in indices:
+                    single[index] = entry.model_copy(
+                        update={"match": single[index].match if index in single else Match(index=index)}
+                    )
+        return self._formats.model_copy(
+            update={"options": [*Config.keyed(entries, self.target).options, *single.values()]}
+        )
 
     def contest(
         self, task: Task, candidates: Sequence[Candidate], rounds: int, limit_s: float
@@ -92,7 +127,8 @@ class Workshop:
             if executable := self._built.get((str(task), candidate)):
                 return _case(candidate, executable)
             try:
-                entries = {shape: [entry] for shape, entry in zip(task.shapes, entries_of(candidate), strict=False)}
+                own = entries_of(candidate) or task.narrowed
+                entries = {shape: [entry] for shape, entry in zip(task.shapes, own, strict=False) if entry}
                 planned = pipeline.plan(
                     task.program.ir, task.program, Config.keyed(entries, self.target), self.target, self._threads
                 )
@@ -129,7 +165,8 @@ class Workshop:
         return pipeline.build_without_weights(self._planned(config), self.program, self._compiler, lists_all=False)
 
     def _planned(self, config: Config | None) -> pipeline.Planned:
-        key = config.to_json() if config else ""
+        config = config or self._formats
+        key = config.to_json()
         if key not in self._plans:
             self._plans[key] = pipeline.plan(self._linalg, self.program, config, self.target, self._threads)
         return self._plans[key]
@@ -152,8 +189,8 @@ def _at_example(shape: MatmulShape) -> MatmulShape:
 
 
 def _case(name: str, executable: Executable) -> Case:
-    is_narrow = any(row.narrowed or "f16" in row.shape for row in executable.dispatches)
-    return Case(name, executable, NARROWED if is_narrow else 1e-4)
+    is_half = any("f16" in row.shape for row in executable.dispatches)
+    return Case(name, executable, allowed_error(executable.dispatches) or (NARROWED if is_half else 1e-4))
 
 
 def records(outcomes: Sequence[Outcome], cost_s: float) -> list[Trial]:

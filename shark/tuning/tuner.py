@@ -14,6 +14,7 @@ from shark.bundle.cases import Outcome
 from shark.errors import SharkError, VerificationError
 from shark.files import PathLike, cache_dir, check_writable, write_atomically
 from shark.iree_utils import Compiler
+from shark.precision.samples import check_tolerance
 from shark.runner import checked_config, verify_against_framework
 from shark.runtime.session import Session
 from shark.runtime.timing import Speedup
@@ -22,7 +23,7 @@ from shark.tuning import standings
 from shark.tuning.backends import Backend, Cluster, Local
 from shark.tuning.database import Database
 from shark.tuning.search import Search
-from shark.tuning.space import Candidate, candidates
+from shark.tuning.space import Candidate, candidates, entries_of, keeps_formats
 from shark.tuning.standings import FINAL_ROUNDS, Standing, TuningResult
 from shark.tuning.tasks import Task
 from shark.tuning.trials import Workshop, records
@@ -45,6 +46,8 @@ def tune(
     threads: int | None = None,
     dynamic_shapes: object = None,
     model_config_path: PathLike | None = None,
+    tolerance: float | None = None,
+    calibration_inputs: object = None,
     tensor_cores: bool = False,
     ray: str | None = None,
     target: str | None = None,
@@ -56,6 +59,7 @@ def tune(
         budget_s: The time for the whole call. Trials that the database already has count towards it.
         dynamic_shapes: As for SharkRunner. The entries are tuned at the sizes of `inputs`, and apply to all.
         model_config_path: A config to start from, beside the untuned choice.
+        tolerance: As for SharkRunner, with `calibration_inputs`. Formats are chosen first, outside the budget.
         tensor_cores: Also try GPU entries that narrow f32 operands to f16.
         ray: The address of a Ray cluster to run the trials on.
         progress: Show a live table on standard error.
@@ -63,6 +67,9 @@ def tune(
     start = time.perf_counter()
     if isinstance(budget_s, bool) or not isinstance(budget_s, int | float) or not 0 < budget_s < math.inf:
         raise SharkError(f"budget_s must be a positive number of seconds, not {budget_s!r}.")
+    check_tolerance(tolerance, calibration_inputs)
+    if tolerance is not None and (ray or tensor_cores):
+        raise SharkError("A tolerance is met by measuring on this machine. Leave out `ray` and `tensor_cores`.")
     if output is not None:
         check_writable(output)
     backend: Backend = Cluster(ray, device, threads, target) if ray else Local(device, threads, target)
@@ -72,6 +79,13 @@ def tune(
         compiler = Compiler(backend.target)
         show("Reading the model")
         workshop = Workshop(model, inputs, dynamic_shapes, compiler, backend.device.threads)
+        formats = first
+        if tolerance is not None:
+            choosing = time.perf_counter()
+            formats = workshop.choose_formats(backend.device, tolerance, calibration_inputs, show)
+            start += time.perf_counter() - choosing
+        if formats:
+            workshop.keep_formats(formats)
         tuner = _Tuner(workshop, backend, database, first, tensor_cores, show)
         try:
             result = tuner.run(start + budget_s, budget_s)
@@ -101,7 +115,7 @@ def start_search(
     space = candidates(task, workshop.target, threads, tensor_cores)
     known = [*first, *database.earlier_winners(task.op, task.shape)]
     similar = [*workshop.starting_points(task), *database.nearest_winners(task.op, task.shape)]
-    return Search(space, known, similar)
+    return Search(space, [each for each in known if keeps_formats(entries_of(each), task)], similar)
 
 
 class _Tuner:
@@ -134,10 +148,11 @@ class _Tuner:
             self._search(deadline - reserve, budget_s)
         config = self.best_config()
         speedup = self._database.verdict(self._workshop.model_key, config.to_json())
-        if config.options and speedup is None:
+        untuned = self._workshop.config({})
+        if config != untuned and speedup is None:
             self._show(f"{self.table()}\n\nTiming the best candidates in the whole model")
             speedup = self._confirm(config, deadline, budget_s)
-        return standings.judge(config, speedup, self.table())
+        return standings.judge(config, speedup, self.table(), untuned)
 
     def best_config(self) -> Config:
         return self._workshop.config(standings.winners(self._standings(), self._tensor_cores))
@@ -205,7 +220,7 @@ class _Tuner:
         untuned, tuned = workshop.whole_model(None), workshop.whole_model(config)
         if isinstance(self._backend, Local) and workshop.program.reference:
             session = Session(tuned.with_weights(workshop.program.weights), self._backend.device)
-            verify_against_framework(session, tuned, workshop.program, workshop.program.example)
+            verify_against_framework(session, tuned, workshop.program, workshop.program.example, config)
             del session
         limit_s = min(deadline - time.perf_counter() - 1, budget_s * _WHOLE_MODEL_SHARE)
         contest = workshop.final(untuned, config, tuned, limit_s)

@@ -42,8 +42,8 @@ def _bits(dtype: str) -> int:
     return int(dtype.lstrip("bfi"))
 
 
-def _stored(dtype: str) -> str:
-    return "i8" if dtype == "i1" else dtype
+def _stored(tensor: Tensor) -> str:
+    return "i16" if tensor.is_bf16 else "i8" if tensor.dtype == "i1" else tensor.dtype
 
 
 class Builder:
@@ -203,7 +203,7 @@ class Builder:
 
     def load(self, tensor: Tensor, offset: Index, lanes: int | None = None, mask: Value | None = None) -> Value:
         name, memref = self._memory(tensor)
-        stored, place = _stored(tensor.dtype), f"{name}[{self.index(offset).name}]"
+        stored, place = _stored(tensor), f"{name}[{self.index(offset).name}]"
         if mask:
             zeros = self.broadcast(self.constant(Const(stored, "0")), lanes)
             types = f"{memref}, {mask.type}, {zeros.type} into {zeros.type}"
@@ -215,6 +215,9 @@ class Builder:
                 else f"memref.load {place} : {memref}"
             )
         value = self._define(text, stored, lanes, pure=tensor in self._inputs)
+        if tensor.is_bf16:
+            bits = self.op("arith.shli", self.op("arith.extui", value, dtype="i32"), self.constant(Const("i32", "16")))
+            return self.op("arith.bitcast", bits, dtype="f32")
         if tensor.dtype != "i1":
             return value
         return self.op("arith.cmpi", value, self.constant(Const("i8", "0")), dtype="i1", attributes="predicate = 1")
@@ -222,6 +225,11 @@ class Builder:
     def store(self, value: Value, tensor: Tensor, offset: Index, mask: Value | None = None) -> None:
         name, memref = self._memory(tensor)
         value = self.op("arith.extui", value, dtype="i8") if tensor.dtype == "i1" else value
+        if tensor.is_bf16:  # The expression has rounded it already.
+            bits = self.op(
+                "arith.shrui", self.op("arith.bitcast", value, dtype="i32"), self.constant(Const("i32", "16"))
+            )
+            value = self.op("arith.trunci", bits, dtype="i16")
         place = f"{name}[{self.index(offset).name}]"
         if mask:
             self._lines.append(
@@ -238,7 +246,7 @@ class Builder:
         self._lines.append(f"memref.prefetch {name}[{self.index(offset).name}], read, locality<2>, data : {memref}")
 
     def _memory(self, tensor: Tensor) -> tuple[str, str]:
-        shape = f"{tensor.size if isinstance(tensor.size, int) else '?'}x{_stored(tensor.dtype)}"
+        shape = f"{tensor.size if isinstance(tensor.size, int) else '?'}x{_stored(tensor)}"
         if tensor in self._scratch:
             return f"%scratch{self._scratch.index(tensor)}", f"memref<{shape}, {_SCRATCH}>"
         if tensor in self._outputs:

@@ -100,14 +100,19 @@ class Epilogue:
                     store(builder, point, value, form.output, form.destination)
 
 
-def matmul_kernel(forms: Sequence[Contraction], panels: Panels, tiles: Tiles, target: CpuTarget) -> Kernel:
+def matmul_kernel(
+    forms: Sequence[Contraction], panels: Panels, tiles: Tiles, target: CpuTarget, backwards: bool = False
+) -> Kernel:
     """`forms` share their left operand, and their right operands lie side by side in `panels`."""
     tiles = dataclasses.replace(tiles, k=ceil_div(tiles.k, panels.format.group))
     builder = Builder(target, [form.output for form in forms])
     form, columns, share = forms[0], tiles.columns, tiles.n // tiles.columns
     is_one_block = not isinstance(panels.depth, int) or tiles.k >= panels.depth
     depth_blocks = 1 if is_one_block else example(ceil_div(panels.depth, tiles.k))
-    first_panel, panel_count = block(builder, builder.work_group(ceil_div(panels.count, share)), share, panels.count)
+    column_block = builder.work_group(blocks := ceil_div(panels.count, share))
+    if backwards:
+        column_block = builder.variable(builder.index(column_block * -1 + blocks - 1), blocks)
+    first_panel, panel_count = block(builder, column_block, share, panels.count)
     row_block = builder.work_group(ceil_div(form.m.size, tiles.m))
     batch_block = builder.work_group(ceil_div(form.batch.size, tiles.batch))
     first_batch, batches = block(builder, batch_block, tiles.batch, form.batch.size)

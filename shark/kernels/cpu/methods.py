@@ -1,6 +1,7 @@
 """Which number format and which algorithm an op gets, given its entry. `notes` receives what had to change."""
 
 from shark.annotate.assign import Choice
+from shark.graph.sizes import example
 from shark.kernels.cpu.dots import has_instruction
 from shark.kernels.cpu.packing import DEFAULT_MAX_KEYS, Operand
 from shark.kernels.cpu.winograd import Convolution, Winograd
@@ -27,6 +28,13 @@ def format_for(
     if not has_instruction(format, target):
         notes.append(f"{target.arch} has no {format.name} instruction, so it is slower than f32")
     return format
+
+
+def own_format(form: Contraction, operand: Operand, target: CpuTarget) -> Format:
+    """Where both operands are bf16 already, that format loses nothing. One row gains even with no instruction."""
+    is_bf16 = form.lhs.tensor.is_bf16 and form.rhs.tensor.is_bf16 and operand.as_matrices()
+    is_faster = has_instruction(FORMATS["bf16"], target) or form.m.size == 1
+    return FORMATS["bf16"] if is_bf16 and is_faster and example(operand.k.size) <= MAX_DEPTH else F32
 
 
 def winograd_for(choice: Choice | None, form: Contraction, format: Format, notes: list[str]) -> Winograd | None:

@@ -22,7 +22,6 @@ from shark.runtime.formats import Format
 from shark.targets import CpuTarget
 
 _WHOLE = 1.5 * 2**23  # Adding this rounds to a whole number, and leaves it in the low bits.
-_UNORDERED = 14  # arith.cmpf's predicate
 _SPARE = 128  # elements after a row, which its padding may use
 # Scaling the largest value to 4 keeps the factor a normal number over all of f32's range.
 _TOP, _SMALLEST = 4.0, 2e-38
@@ -32,10 +31,7 @@ def low_bits(value: Expr, format: Format, factor: Expr, zero: int = 0) -> Expr:
     """An i32 that ends in `value * factor` in the format. bf16 needs no factor."""
     if format.is_integer:
         return apply("arith.bitcast", apply(vector_math.FMA, value, factor, _WHOLE + zero), dtype="i32")
-    bits = apply("arith.bitcast", value, dtype="i32")
-    to_even = apply("arith.addi", apply("arith.andi", apply("arith.shrui", bits, 16), 1), 0x7FFF)
-    rounded = apply("arith.shrui", apply("arith.addi", bits, to_even), 16)
-    return apply("arith.select", Op("i1", "arith.cmpf", (value, value), _UNORDERED), const(0x7FC0, "i32"), rounded)
+    return apply("arith.shrui", apply("arith.bitcast", vector_math.rounded_to_bf16(value), dtype="i32"), 16)
 
 
 def scaling(value: Expr, over: Var, format: Format) -> tuple[Expr, Expr, Expr]:

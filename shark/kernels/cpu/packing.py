@@ -46,7 +46,15 @@ class Operand:
             axes.append(
                 tuple((example(size), offset.evaluate({**origin, var: example(low)}) - first) for size, low in digits)
             )
-        return Matrices(tensor.weight, example(tensor.size), first, axes[0], axes[1], axes[2])
+        return Matrices(
+            tensor.weight,
+            example(tensor.size),
+            first,
+            axes[0],
+            axes[1],
+            axes[2],
+            "bfloat16" if tensor.is_bf16 else "float32",
+        )
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from shark.graph.sizes import Size, ceil_div, input_symbols, largest, typical
 from shark.kernels.cpu.attention import MAX_KEYS, MAX_NARROW_KEYS, attention_kernel, rows_at_once
 from shark.kernels.cpu.dots import limits_pairs
 from shark.kernels.cpu.matmul import matmul_kernel
-from shark.kernels.cpu.methods import format_for, winograd_for
+from shark.kernels.cpu.methods import format_for, own_format, winograd_for
 from shark.kernels.cpu.narrowing import NarrowRows, left_rows, narrow_kernel, narrowing_row_kernel, on_words
 from shark.kernels.cpu.packing import DEFAULT_MAX_KEYS, Operand, Panels, pack_kernel
 from shark.kernels.cpu.rows import row_kernel
@@ -86,13 +86,15 @@ class Planner:
         self._target, self._threads = target, threads
         self._panels: dict[object, Panels] = {}
         self._narrow_rows: dict[object, NarrowRows] = {}
+        self._indices: tuple[int, ...] = ()  # of the matmuls in the group being added
+        self._last_read: tuple[Panels, bool] | None = None
         self._stored: dict[Tensor, Expr] = {}
         self._row_programs: dict[Tensor, tuple[int, RowProgram]] = {}  # with their places in `kernels`
 
     def add(self, group: Group, choices: Sequence[Choice | None]) -> None:
         """`choices` has the config's entry, if any, for each of the group's matmuls."""
         output, value = next(iter(group.values.items()))
-        form = form_of(output, value)
+        form, self._indices = form_of(output, value), tuple(matmul.index for matmul in group.matmuls)
         if isinstance(form, RowProgram):
             self._add_rows(form, value)
         elif isinstance(form, Attention):
@@ -103,7 +105,13 @@ class Planner:
     def _add_kernel(self, kernel: Kernel, row: Dispatch) -> None:
         label = f"shark.{len(self.kernels)}"
         self.kernels.append((kernel, label))
-        self.plan.rows[label] = row
+        # A table that is looked up in is not read whole, so no input counts for more than weights would.
+        sizes = [tensor.size for tensor in (*kernel.outputs, *kernel.inputs)]
+        elements = sum(sizes) if row.matmuls else sum(min(typical(size), 16 * typical(sizes[0])) for size in sizes)
+        is_fixed = all(isinstance(size, int) for size in sizes)
+        self.plan.rows[label] = dataclasses.replace(
+            row, indices=self._indices, elements=typical(elements) if is_fixed else None
+        )
 
     def _add_step(self, kernel: Kernel, shape: str) -> None:
         self._add_kernel(kernel, Dispatch(kernel.name.replace("_", " "), shape, "untuned"))
@@ -131,6 +139,8 @@ class Planner:
         forms = [cast(Contraction, form_of(output, value)) for output, value in values.items()]
         operands, notes = [_rhs(form) for form in forms], list[str]()
         format = format_for(choice, operands[0], self._target, notes)
+        if not (choice and choice.entry.precision) and all(each.rhs.tensor.is_bf16 for each in forms):
+            format = own_format(forms[0], operands[0], self._target)
         winograd = winograd_for(choice, forms[0], format, notes) if operands[0].as_matrices() else None
         if winograd:
             self._add_step(winograd.image_kernel(self._target), group.matmuls[0].shape.dimensions)
@@ -150,7 +160,10 @@ class Planner:
                 on_words(form, rows, panels.footer(form.batch.index, form.n.index + start))
                 for form, start in zip(forms, starts, strict=False)
             ]
-        self._add_kernel(matmul_kernel(forms, panels, tiles, self._target), row)
+        # A recurrent step reads the weights of the step before, so it starts with those that are still in the cache.
+        backwards = self._last_read == (panels, False)
+        self._last_read = panels, backwards
+        self._add_kernel(matmul_kernel(forms, panels, tiles, self._target, backwards), row)
         if winograd:
             self._add_step(winograd.output_kernel(self._target), shape.dimensions)
         for output, value in sums.items():

@@ -44,7 +44,15 @@ def plan_gpu(graph: Graph, assignment: Assignment, target: GpuTarget) -> GpuPlan
                 f"and cannot take {matmul.shape}. Leave it out of the match.",
             )
         label, shape = f"shark.{matmul.serial}", matmul.shape
-        row = Dispatch(shape.op, shape.dimensions, "IREE", matmuls=1, flops=shape.flops, location=matmul.location)
+        row = Dispatch(
+            shape.op,
+            shape.dimensions,
+            "IREE",
+            matmuls=1,
+            indices=(matmul.index,),
+            flops=shape.flops,
+            location=matmul.location,
+        )
         if choice:
             schedule = plan.schedules[label] = schedule_for(choice, canonical.compiled_shape(matmul), target)
             scheduled[label] = matmul

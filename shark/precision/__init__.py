@@ -1,0 +1,1 @@
+"""Choosing the number format of each op, for a stated tolerance."""
