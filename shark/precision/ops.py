@@ -64,7 +64,7 @@ def config_for(
     tolerance: float,
 ) -> Config:
     """`base` keeps its entries for the ops that `formats` leaves out."""
-    own = [entry for key, name in formats.items() for entry in ops[key].entries[name]]
+    own = [entry for key, name in sorted(formats.items()) for entry in ops[key].entries[name]]
     taken = {index for key in formats for index in key}
     kept = [entry for entry in (base.options if base else ()) if not (entry.match and entry.match.index in taken)]
     hardware = base.target if base else Hardware.model_validate({"device": target.device, "arch": target.arch})

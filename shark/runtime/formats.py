@@ -96,8 +96,8 @@ def widen_columns(narrowed: Array, format: Format, depth: int) -> Array:
     parts = np.ascontiguousarray(narrowed[:, :words]).view(format.name if format.is_integer else ml_dtypes.bfloat16)
     values = parts.reshape(batch, words, width, -1).swapaxes(2, 3).reshape(batch, -1, width).astype(np.float32)
     if format.is_integer:
-        size = format.rotation(depth)
         values *= narrowed[:, words : words + 1].view(np.float32)
+    if (size := format.rotation(depth)) > 1:
         values = (_rotation_matrix(size).T @ values.reshape(batch, -1, size, width)).reshape(values.shape)
     return values[:, :depth]
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Function, cpu_entry, matches_torch, normal, ops
+from support import Function, assert_close, cpu_entry, matches_torch, normal, ops
 
 import shark
 
@@ -74,3 +74,16 @@ def test_split_k_takes_attention_apart(write_config):
     inputs = normal(1, 2, 9, 8), normal(1, 2, 32, 8), normal(1, 2, 32, 8, seed=1)
     runner = matches_torch(Function(F.scaled_dot_product_attention), *inputs, model_config_path=config)
     assert [row.split_k for row in runner.dispatches if row.matmuls] == [1, 4]
+
+
+@pytest.mark.parametrize("keys", [128, 101])
+def test_masked_blocks_are_skipped_without_changing_the_result(keys):
+    model = Function(F.scaled_dot_product_attention)
+    q, k, v = normal(2, 1, 30, 8), normal(2, 1, keys, 8), normal(2, 1, keys, 8, seed=1)
+    ends = np.random.default_rng(0).integers(0, keys + 1, (2, 1, 30, 1))
+    runner = matches_torch(model, q, k, v, np.arange(keys) < np.sort(ends, axis=2))
+    for mask in (np.arange(keys) >= ends, np.arange(keys) == ends, np.arange(keys) < ends * 0):
+        assert_close(runner(q, k, v, mask), model(*map(torch.as_tensor, (q, k, v, mask))))
+    # Keys that are not read cannot spoil the result.
+    v[:, :, 64:] = np.nan
+    assert np.isfinite(runner.forward((q, k, v, np.arange(keys) < ends % 20))).all()

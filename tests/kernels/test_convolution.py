@@ -1,4 +1,5 @@
 import keras
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -73,3 +74,27 @@ def test_dynamic_sizes():
 def test_keras_convolutions(layer):
     runner = shark.SharkRunner(keras.Sequential([keras.Input((9, 8, 12)), layer]), (normal(2, 9, 8, 12),))
     assert runner.relative_error < 1e-5 and {row.source for row in runner.dispatches} == {"untuned"}
+
+
+@settings(max_examples=4)
+@given(st.sampled_from([2, 4]), st.integers(8, 40), st.integers(1, 40), st.integers(2, 13), st.integers(2, 13))
+def test_winograd_matches_float64_and_is_rebuilt_from_a_saved_file(write_config, tmp_path, tile, channels, width, y, x):
+    torch.manual_seed(0)
+    model, image = nn.Sequential(nn.Conv2d(channels, width + 1, 3, padding=1), nn.ELU()), normal(2, channels, y, x)
+    config = write_config(cpu_entry(match={"op": "conv"}, winograd=tile))
+    runner = shark.SharkRunner(model, (image,), "cpu", config, dynamic_shapes=({0: "batch"},))
+    assert ops(runner)[1:4] == ["winograd image", "conv", "winograd output"]
+    other = normal(3, channels, y, x)
+    assert_close(runner(other), model.double()(torch.as_tensor(other).double()).detach(), 3e-6)
+    runner.save(tmp_path / "model.shark")
+    assert_close(shark.SharkRunner(tmp_path / "model.shark").forward((other,)), runner.forward((other,)), 3e-6)
+
+
+@pytest.mark.parametrize(("size", "stride", "side"), [(3, 1, 15), (5, 2, 23), (7, 1, 4)])
+def test_windows_read_their_padding_in_place(size, stride, side):
+    torch.manual_seed(0)
+    depthwise = nn.Conv2d(20, 20, size, stride, size // 2, groups=20)
+    model = nn.Sequential(nn.Conv2d(2, 20, 1), depthwise, nn.MaxPool2d(3, 1, 1), nn.Conv2d(20, 3, 1))
+    image = normal(2, 2, side, side + 6)
+    image[1, 0, 2, 3] = np.nan
+    assert ops(matches_torch(model, image)) == ["conv", "window", "window", "conv"]
