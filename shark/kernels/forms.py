@@ -105,7 +105,9 @@ def _row_program(output: Tensor, value: Expr) -> RowProgram | None:
                 return None
             if shared == {True}:
                 return RowProgram(output, trial.row, over, substitute(trial.value, {trial.column: over.index}))
-        strides = [index.stride(over) for index in indices_in(value)]
+        # How weights lie does not count, since they can be laid out again.
+        varying = (node for node in walk(value) if not (isinstance(node, Load) and node.tensor.weight))
+        strides = [node.index.stride(over) for node in varying if node.index]
         is_short = isinstance(over.size, int) and over.size < _MIN_ROW
         if (1 in strides and not is_short) or output.size == 1:
             return with_width(Var("column", 1))

@@ -8,7 +8,8 @@ from typing import cast
 
 from shark.annotate.assign import Assignment, Choice
 from shark.annotate.config import Entry
-from shark.graph.expr import Expr, Load, Reduce, Tensor, find, tensors_read
+from shark.graph.expr import Expr, Load, Reduce, Tensor, find, load, replace, tensors_read
+from shark.graph.index import Var
 from shark.graph.matmuls import MatmulShape
 from shark.graph.read import Graph
 from shark.graph.sizes import Size, ceil_div, input_symbols, largest, typical
@@ -127,7 +128,21 @@ class Planner:
         if not length:
             self._row_programs[form.output] = len(self.kernels), form
         shape = _spelt(form.output.size, length) if length else _spelt(form.row.size, form.column.size)
-        self._add_step(window_kernel(window, self._target) if window else row_kernel(form, self._target), shape)
+        if window:
+            window = dataclasses.replace(window, form=self._with_packed_filters(window.form))
+            self._add_step(window_kernel(window, self._target), shape)
+        else:
+            self._add_step(row_kernel(self._with_packed_filters(form) if length else form, self._target), shape)
+
+    def _with_packed_filters(self, form: RowProgram) -> RowProgram:
+        """A depthwise filter comes channel by channel, and vectors need it tap by tap."""
+        (taps,), channel, packed = {node.over for node in find(Reduce, form.value)}, form.column, dict[Expr, Expr]()
+        for node in find(Load, form.value):
+            operand = Operand(node, Var("b", 1), taps, channel)
+            if node.variables == {taps, channel} and node.offset.stride(channel) != 1 and operand.as_matrices():
+                panels = self._pack([operand], typical(channel.size), F32)
+                packed[node] = load(panels.tensor, taps.index * channel.size + channel.index)
+        return dataclasses.replace(form, value=replace(form.value, packed))
 
     def _add_matmuls(self, group: Group, choices: Sequence[Choice | None]) -> None:
         choice = choices[0]

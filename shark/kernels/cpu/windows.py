@@ -46,7 +46,6 @@ class Window:
     """`form` with its rows as lines of `width` places."""
 
     form: RowProgram
-    reduction: Reduce
     taps: int
     lines: Size
     height: int  # lines in an image, or 1 where that is not known
@@ -69,7 +68,7 @@ class Window:
             if is_padded_along_row or max(width, typical(height)) > _MAX_SIDE:
                 continue
             lines = quotient(form.row.size, width)
-            return Window(form, reductions[0], taps, lines, height if isinstance(height, int) else 1, width)
+            return Window(form, taps, lines, height if isinstance(height, int) else 1, width)
         return None
 
 
@@ -81,7 +80,8 @@ def _is_padding(value: Expr) -> bool:
 
 
 def window_kernel(window: Window, target: CpuTarget) -> Kernel:
-    form, reduction, builder = window.form, window.reduction, Builder(target, [window.form.output])
+    form, builder = window.form, Builder(target, [window.form.output])
+    (reduction,) = find(Reduce, form.value)
     together = min(window.width, max(range(4, 8), key=lambda count: (window.width % count == 0, -abs(count - 6))))
     share = max(1, 4 * ELEMENTS_PER_WORK_GROUP // (window.width * typical(form.column.size) * window.taps))
     first, count = block(builder, builder.work_group(ceil_div(window.lines, share)), share, window.lines)
