@@ -108,6 +108,7 @@ class Device:
                     driver = create_hal_driver(self.driver)
                     chosen = driver.query_available_devices()[self.index]["device_id"]
                     _open_devices[self] = (driver, driver.create_device(chosen, allocators=self.allocators))
+                    keep_forever(_open_devices[self])
                 except (RuntimeError, ValueError) as error:
                     raise DeviceError(f"Cannot open {self}: {error}") from error
             return _open_devices[self][1]
@@ -133,14 +134,13 @@ _open_devices: dict[Device, tuple[rt.HalDriver, rt.HalDevice]] = {}
 
 
 def keep_forever(thing: object) -> None:
-    """For what a forked child inherits. Freeing it, even at exit, would wait for workers that did not come along."""
+    """Even at exit. An output may outlive its device, and a forked child has none of the workers to wait for."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def _forget_after_fork() -> None:
     global _opening
     _opening = threading.Lock()
-    keep_forever(dict(_open_devices))
     _open_devices.clear()
 
 

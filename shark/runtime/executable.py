@@ -16,7 +16,7 @@ from shark.targets import Target
 OVERFLOW_FUNCTION = "shark_overflowed"
 
 # Typical costs on a server core, in seconds.
-_FLOP_S, _ELEMENT_S, _WAKING_S, _BARRIER_S = 1e-11, 8e-11, 6e-5, 4e-6
+_FLOP_S, _ELEMENT_S, _WAKING_S, _BARRIER_S = 1e-11, 8e-11, 6e-5, 8e-6
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ class Session:
                     check.enforce(self._transfers.download(view, check.spec))
             except _RUNTIME_ERRORS as error:
                 raise DeviceError(f"The model failed while it ran: {error}") from error
+            finally:
+                self._transfers.in_use.clear()
             self._state = views[: len(self._state)]
         for place, values in zip(signature.written, outputs, strict=False):
             arrays[place][...] = values
@@ -84,6 +86,7 @@ class Session:
         """The time of one call, without its transfers."""
         with self._lock:
             arguments = self._arguments(arrays)
+            self._transfers.in_use.clear()
             return seconds_of(lambda: self._context.invoke(self._function, arguments, rt.VmVariantList(0)))
 
     def _load(self) -> None:
@@ -95,7 +98,9 @@ class Session:
             self._context = rt.VmContext(_instance, [parameters, rt.create_hal_module(_instance, opened), module])
         except _RUNTIME_ERRORS as error:
             raise DeviceError(f"{self._device} could not load the model: {error}") from error
-        self._transfers = Transfers(opened, is_host=self._device.kind == "cpu")
+        self._transfers = Transfers(
+            opened, self._device.kind == "cpu", lends=not (self._signature.state or self._signature.written)
+        )
         self._function = module.lookup_function(self._executable.entry_point)
         self._overflow = module.lookup_function(OVERFLOW_FUNCTION)
 

@@ -17,6 +17,7 @@ _ELEMENT_TYPES = {
     **{f"complex{bits}": f"COMPLEX_{bits}" for bits in (64, 128)},
 }
 DTYPES = tuple(_ELEMENT_TYPES)
+_MIN_LENT_BYTES = 256 << 10
 
 
 @dataclass
@@ -31,21 +32,29 @@ class _Slot:
 
 
 class Transfers:
-    """Every call copies into the same buffers, which settles strides, alignment and byte order.
+    """A call copies into the same buffers, which settles strides, alignment and byte order.
 
     A GPU's own memory cannot be mapped, so there the copies go through host buffers that it can reach.
     """
 
-    def __init__(self, device: rt.HalDevice, is_host: bool) -> None:
-        self.device, self._is_host = device, is_host
+    def __init__(self, device: rt.HalDevice, is_host: bool, lends: bool = False) -> None:
+        """With `lends`, large arrays are not copied on the host. The program must then keep nothing after a call."""
+        self.device, self._is_host, self._lends = device, is_host, lends and is_host
+        self.in_use: list[Array] = []  # the large arrays of this call, which no further output may share memory with
         self._slots: dict[object, _Slot] = {}
         self._outbox: rt.HalBuffer | None = None
         self._semaphore, self._copies = device.create_semaphore(0), 0
 
     def upload(self, key: object, array: Array, spec: TensorSpec) -> rt.HalBufferView:
         """The view is valid until the next upload with the same `key`."""
+        is_large = self._lends and array.nbytes >= _MIN_LENT_BYTES
+        if is_large and array.flags.carray and array.dtype.isnative and array.ctypes.data % 64 == 0:
+            self.in_use.append(array)
+            return _view(self._imported(array.reshape(-1).view(np.uint8)), array.shape, spec)
         slot = self._slot(key, array.shape, spec)
         slot.place[...] = array
+        if is_large:
+            self.in_use.append(slot.place)
         if slot.staging:
             self._copy(slot.staging, slot.buffer)
         return slot.view
@@ -60,7 +69,7 @@ class Transfers:
         return slot.view
 
     def download(self, view: rt.HalBufferView, spec: TensorSpec) -> Array:
-        """A copy, so that it outlives later calls and its runner."""
+        """An array of the caller's own, which outlives later calls and its runner."""
         shape, nbytes = view.shape, view.byte_length
         if not nbytes:
             return np.empty(shape, spec.numpy_dtype)
@@ -68,7 +77,11 @@ class Transfers:
         if not self._is_host:
             readable = self._staging(view.get_buffer().byte_length())
             self._copy(view.get_buffer(), readable)
-        return np.ndarray(shape, spec.numpy_dtype, readable.map()).copy()
+        array: Array = np.ndarray(shape, spec.numpy_dtype, readable.map())
+        if self._lends and nbytes >= _MIN_LENT_BYTES and not any(np.may_share_memory(array, x) for x in self.in_use):
+            self.in_use.append(array)
+            return array
+        return array.copy()
 
     def exportable(self, view: rt.HalBufferView) -> rt.HalBufferView:
         """A copy of its bytes, valid until the next one. IREE cannot export the pooled memory of results on CUDA."""
@@ -100,22 +113,27 @@ class Transfers:
             memory, buffer, staging = old.memory, old.buffer, old.staging
         elif self._is_host:
             memory, staging = aligned_bytes(nbytes), None
-            buffer = allocator.import_host_allocation(
-                memory, rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE, usage
-            )
+            buffer = self._imported(memory)
         else:
             staging, buffer = (
                 self._staging(nbytes),
                 allocator.allocate_buffer(rt.MemoryType.DEVICE_LOCAL, usage, nbytes),
             )
             memory = _mapped(staging, nbytes)
-        view = rt.HalBufferView(buffer, shape, getattr(rt.HalElementType, _ELEMENT_TYPES[spec.dtype]))
-        return _Slot(memory, buffer, staging, np.ndarray(shape, spec.numpy_dtype, memory), view)
+        return _Slot(memory, buffer, staging, np.ndarray(shape, spec.numpy_dtype, memory), _view(buffer, shape, spec))
+
+    def _imported(self, memory: Array) -> rt.HalBuffer:
+        kind = rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE
+        return self.device.allocator.import_host_allocation(memory, kind, rt.BufferUsage.DEFAULT)
 
     def _staging(self, nbytes: int) -> rt.HalBuffer:
         kind = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
         usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED
         return self.device.allocator.allocate_buffer(int(kind), int(usage), nbytes)
+
+
+def _view(buffer: rt.HalBuffer, shape: Sequence[int], spec: TensorSpec) -> rt.HalBufferView:
+    return rt.HalBufferView(buffer, shape, getattr(rt.HalElementType, _ELEMENT_TYPES[spec.dtype]))
 
 
 _BYTE = np.dtype(np.uint8)

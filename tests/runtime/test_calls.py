@@ -3,7 +3,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from support import assert_close, normal
+from support import Function, assert_close, normal
 
 import shark
 from shark.runtime import cpu
@@ -68,3 +68,21 @@ def test_a_containers_quota_limits_the_threads(tmp_path):
     assert cpu.usable_cpus(tmp_path) == unlimited
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     assert cpu.usable_cpus(tmp_path) == 1
+
+
+def test_large_arrays_are_not_copied_and_still_belong_to_the_caller():
+    weight = normal(300, 300)
+    model = Function(lambda x, w: (x + 1, (x + 1).clone(), x, x[10:], w, w * 2), weight)
+    x = torch.as_tensor(normal(300, 300, seed=1)).clone()
+    runner = shark.SharkRunner(model, (x,))
+    expected = [each.detach().numpy().copy() for each in model(x)]
+    for given in (x, np.asfortranarray(x.numpy())):
+        outputs = runner.forward((given,))
+        assert not outputs[0].flags.owndata
+        for place, output in enumerate(outputs):
+            np.testing.assert_array_equal(output, expected[place])
+            output[...] = -1
+    kept = runner.forward((x,))
+    runner.forward((x * 0,))
+    del runner
+    np.testing.assert_array_equal(np.concatenate(kept), np.concatenate(expected))
