@@ -15,7 +15,7 @@ from shark.kernels.cpu.matmul import Epilogue, multiply, tile_offsets, zero_sums
 from shark.kernels.cpu.narrowing import NarrowRows, low_bits, pad, widened
 from shark.kernels.cpu.packing import DEFAULT_MAX_KEYS, Panels
 from shark.kernels.cpu.rows import INTERLEAVE, MAX_SAVED_ROWS, run_reductions, write_row
-from shark.kernels.cpu.softmax import mask_of, over_fewer, softmax_of
+from shark.kernels.cpu.softmax import mask_of, over_fewer, quick_softmax_of
 from shark.kernels.cpu.tiles import MAX_ROWS, Tiles
 from shark.kernels.forms import Attention
 from shark.kernels.kernel import Kernel
@@ -62,7 +62,7 @@ class _Writer:
         self._factor = load(builder.scratch(height), self._row.index)
         self._spare_rows: list[Load] = []
         weight = settled(replace(form.mix.dot.lhs, {form.scores: self._score}))
-        original = softmax_of(weight, self._key)
+        original = quick_softmax_of(weight, self._key)
         self._mask = original and mask_of(original.argument, self._score)
         # What is the same for every row, as a padding mask is, is computed once.
         shared = walk(original.argument, opaque=self._is_shared) if original else []
@@ -71,7 +71,7 @@ class _Writer:
             for node in list(filter(self._is_shared, shared))[:1]
         }
         self._weight = replace(weight, self._shared)
-        self._softmax = softmax_of(self._weight, self._key)
+        self._softmax = quick_softmax_of(self._weight, self._key)
         depth = form.scores.over.size
         self._queries, self._weights = (
             NarrowRows.in_scratch(builder, height, longest, size, panels.format) if panels.format.group > 1 else None

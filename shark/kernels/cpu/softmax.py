@@ -1,50 +1,22 @@
-"""Recognising a softmax in attention's row program, and the keys that its mask hides."""
+"""Attention's softmax in the CPU's cheapest instructions, and the keys that its mask hides."""
 
 import math
-from dataclasses import dataclass
 
-from shark.graph.expr import Const, Expr, Load, Op, Reduce, apply, const, find, replace, transform, walk
+from shark.graph.expr import Expr, Load, Op, Reduce, apply, const, replace, transform, walk
 from shark.graph.index import Var
 from shark.kernels import vector_math
+from shark.kernels.softmax import Softmax, softmax_of
 
 
-@dataclass(frozen=True)
-class Softmax:
-    """The weights are `powers / divisor`. No power exceeds 1, and `total` is their sum."""
-
-    powers: Expr
-    divisor: Expr
-    total: Expr
-    argument: Expr
-
-
-def softmax_of(weight: Expr, key: Var) -> Softmax | None:
-    match weight:
-        case Op(
-            name="arith.divf",
-            arguments=(
-                Op(name="math.exp", arguments=(Op(name="arith.subf", arguments=(x, shift)),)) as powers,
-                divisor,
-            ),
-        ):
-            largest, total = Reduce("f32", "arith.maximumf", key, x), Reduce("f32", "arith.addf", key, powers)
-            if set(find(Reduce, weight)) == {largest, total} and _is_just(shift, largest) and _is_just(divisor, total):
-                # A NaN reaches the result through the sum, so the maximum need not keep it.
-                quick = Reduce("f32", vector_math.MAXIMUM_OF_NUMBERS, key, x)
-                below = apply("arith.subf", x, replace(shift, {largest: quick}))
-                changes: dict[Expr, Expr] = {powers: vector_math.exp_up_to_zero(below)}
-                return Softmax(replace(powers, changes), replace(divisor, changes), replace(total, changes), x)
-    return None
-
-
-def _is_just(value: Expr, reduction: Expr) -> bool:
-    """Whether `value` is `reduction`, but for a guard against a row that is wholly masked."""
-    match value:
-        case Op(name="arith.select", arguments=(Op(name="arith.cmpf", predicate=1, arguments=tested), Const(), kept)):
-            return _is_just(kept, reduction) and tested in ((kept, const(0)), (kept, const(-math.inf)))
-        case Op(name="arith.maximumf", arguments=(kept, Const(literal="-inf")) | (Const(literal="-inf"), kept)):
-            return _is_just(kept, reduction)
-    return value is reduction
+def quick_softmax_of(weight: Expr, key: Var) -> Softmax | None:
+    if (plain := softmax_of(weight, key)) is None:
+        return None
+    # A NaN reaches the result through the sum, so the maximum need not keep it.
+    largest = Reduce("f32", vector_math.MAXIMUM_OF_NUMBERS, key, plain.argument)
+    shift = replace(plain.shift, {plain.largest: largest})
+    powers = vector_math.exp_up_to_zero(apply("arith.subf", plain.argument, shift))
+    divisor, total = (replace(part, {plain.powers: powers}) for part in (plain.divisor, plain.total))
+    return Softmax(powers, divisor, total, plain.argument, largest, shift)
 
 
 def mask_of(argument: Expr, score: Load) -> Expr | None:
