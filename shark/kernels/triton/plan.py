@@ -148,6 +148,7 @@ class TritonPlanner:
             source="config",
             entries=tuple(dict.fromkeys(choice.number for choice in choices)),
             matmuls=len(matmuls),
+            indices=tuple(matmul.index for matmul in matmuls),
             flops=sum(matmul.shape.flops for matmul in matmuls),
             pipeline=PIPELINE,
             work_group_tile_sizes=tuple(entry.work_group_tile_sizes or ()),
