@@ -30,7 +30,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def runner(model, device):
-    with mock.patch("shark.runtime.session.Transfers", lambda opened, is_host: Transfers(opened, is_host=False)):
+    with mock.patch("shark.runtime.session.Transfers", lambda opened, *_, **__: Transfers(opened, is_host=False)):
         return shark.SharkRunner(model, inputs_on("cpu"), device)
 
 
