@@ -75,7 +75,8 @@ def verify_against_framework(
 def saved_config(program: Program, target: Target) -> Config | None:
     """The config that a saved model was built with, unless it is now built for another kind of device."""
     config = Config.model_validate_json(program.config) if program.config else None
-    if config and any((entry.pipeline == "CPU") != (target.device == "cpu") for entry in config.options):
+    only_on = {"CPU": {"cpu"}, "GPU_TRITON": {"cuda"}}
+    if config and any(target.device not in only_on.get(e.pipeline, {"cuda", "vulkan"}) for e in config.options):
         warnings.warn(
             f"The saved model's config is not for {target.device}, so it is untuned there.", ConfigWarning, stacklevel=3
         )

@@ -24,9 +24,7 @@ def capture(
         raise SharkError("A model with state gives another answer on each call, so engines cannot be compared on it.")
     path = folder / "model"
     if frontend == "torch":
-        import cloudpickle  # Unlike pickle, it carries classes that were defined in a notebook.
-
-        path.write_bytes(cloudpickle.dumps(program.flat_model))
+        _save_torch(program.flat_model, path)
     elif frontend == "tensorflow":
         _save_tensorflow(program.flat_model, program.example, path)
     else:
@@ -36,6 +34,25 @@ def capture(
     return Subject(
         frontend, path, program.example, program.signature.input_names, expected, device, target.arch, config
     )
+
+
+def _save_torch(model: object, path: Path) -> None:
+    import cloudpickle  # Unlike pickle, it carries classes that were defined in a notebook.
+    import torch
+    from torch.nn.utils import parametrize
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            """A layer with a parametrization, such as weight norm, refuses to be pickled. It goes as a plain one."""
+            if not (isinstance(value, torch.nn.Module) and parametrize.is_parametrized(value)):
+                return super().reducer_override(value)
+            computed = {name: torch.nn.Parameter(getattr(value, name).detach()) for name in value.parametrizations}
+            children = {name: child for name, child in value.named_children() if name != "parametrizations"}
+            state = vars(value) | {"_parameters": value._parameters | computed, "_modules": children}
+            return object.__new__, (parametrize.type_before_parametrizations(value),), state
+
+    with path.open("wb") as stream:
+        Pickler(stream).dump(model)
 
 
 def _save_tensorflow(call: Callable[..., Any], example: list[Array], path: Path) -> None:

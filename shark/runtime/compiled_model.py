@@ -90,7 +90,12 @@ class CompiledModel:
     def _run(self, tensors: list[Any]) -> list[Array]:
         if self._session is None:
             raise DeviceError(_COMPILE_ONLY)
-        return self._session.run(self._signature.arrays(tensors))
+        arrays = self._signature.arrays(tensors)
+        outputs = self._session.run(arrays)
+        for place in self._signature.written:  # The array of a tensor on a GPU is only a copy.
+            if framework_of(tensors[place]) == "torch" and not tensors[place].is_cpu:
+                tensors[place].detach().copy_(from_numpy(arrays[place], "torch"))
+        return outputs
 
 
 def load(path: PathLike, device: str | None = None, *, threads: int | None = None) -> CompiledModel:

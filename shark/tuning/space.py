@@ -66,10 +66,10 @@ def candidates(task: Task, target: Target, threads: int, tensor_cores: bool) -> 
 
 
 def keeps_formats(entries: Sequence[Entry], task: Task) -> bool:
-    """Whether `entries` are as accurate as the formats chosen for the task. TF32 has the digits of f16."""
+    """Whether `entries` are in the formats that were chosen for the task."""
     given = (e.precision or ("f16" if e.pipeline == "GPU_TENSORCORE" else "f32") for e in entries)
     chosen = ((e and e.precision) or "f32" for e in task.narrowed)
-    return all(ours == theirs or (ours, theirs) == ("tf32", "f16") for ours, theirs in zip(given, chosen, strict=False))
+    return all(ours == theirs for ours, theirs in zip(given, chosen, strict=False))
 
 
 def _format(task: Task, place: int) -> Format:

@@ -85,3 +85,9 @@ def test_the_notebook_runs(tmp_path):
     shown = [output.data for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
     assert "attention" in shown[0]["text/html"] and "<svg" in shown[2]["text/html"]
     assert shown[-1]["text/plain"] == "torch.Size([1, 64, 128])"
+
+
+def test_a_model_with_weight_norm_can_be_compared():
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(8, 4))
+    (row,) = shark.compare(model, (torch.ones(2, 8),), engines=["framework"], rounds=1).rows
+    assert (row.status, row.error) == ("ok", 0) and torch.nn.utils.parametrize.is_parametrized(model)

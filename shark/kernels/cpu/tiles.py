@@ -15,6 +15,7 @@ from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 MAX_UNROLL = 16
 MAX_ROWS = 16
 _FMA_LATENCY = 4.5  # in practice, in cycles that each start two FMAs and two loads
+_LOAD_CYCLES = 0.6  # Loads never quite reach two a cycle beside the arithmetic.
 _PANEL_CYCLES = 1.25  # for a vector of the right operand, which comes from the second-level cache
 _LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
 _MAX_DEPTH = 1536
@@ -82,7 +83,7 @@ def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarge
     def tile(height: int) -> float:
         # Loads mostly overlap the arithmetic. What they still cost favours square tiles.
         return (
-            max(height * vectors / 2, (height + vectors) / 2, vectors * _PANEL_CYCLES, _FMA_LATENCY)
+            max(height * vectors / 2, (height + vectors) * _LOAD_CYCLES, vectors * _PANEL_CYCLES, _FMA_LATENCY)
             + (height + vectors) / 20
         )
 
