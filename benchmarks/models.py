@@ -1,10 +1,11 @@
-"""The models of suite.json. Each function returns a model and its inputs."""
+"""The models of suite.json. Each function returns a model, its inputs and, if any, its dynamic shapes."""
+
+import importlib
 
 import torch
 import transformers
 
 from shark.examples.shark_inference import minilm as example
-from shark.examples.shark_inference import minilm_torch
 
 TEXT = " ".join(example.SENTENCES * 40)
 
@@ -19,11 +20,14 @@ def text_inputs(name, tokens, batch=1):
 
 
 def minilm(frontend, tokens, batch=1):
-    from shark.examples.shark_inference import minilm_tf
-
     folder = example.find_model(example.DEFAULT_MODEL)
-    model = {"torch": minilm_torch, "tf": minilm_tf}[frontend].load(folder)
+    model = importlib.import_module(f"shark.examples.shark_inference.minilm_{frontend}").load(folder)
     return model, {name: ids.repeat(batch, 0) for name, ids in example.tokenize(folder, TEXT, tokens).items()}
+
+
+def dynamic_minilm(tokens):
+    model, inputs = minilm("torch", tokens)
+    return model, inputs, {name: {0: "batch", 1: "seq"} for name in inputs}
 
 
 def encoder(name="google-bert/bert-base-uncased", tokens=128):
@@ -32,6 +36,10 @@ def encoder(name="google-bert/bert-base-uncased", tokens=128):
 
 def classifier(name, size=224, batch=1):
     return transformers.AutoModelForImageClassification.from_pretrained(name).eval(), (noise(batch, 3, size, size),)
+
+
+def backbone(name, shape):
+    return transformers.AutoModel.from_pretrained(name).eval(), (noise(*map(int, shape.split("x"))),)
 
 
 def whisper_encoder():

@@ -1,5 +1,6 @@
 """Writing a model where other processes can open it."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable
@@ -10,16 +11,23 @@ from shark.bench.subject import Subject
 from shark.errors import SharkError
 from shark.frontends import frontend_of, read_model
 from shark.iree_utils import Compiler
+from shark.precision.samples import read_samples
 from shark.runtime.devices import Device
 from shark.runtime.tensors import Array
 from shark.targets import Target
 
 
 def capture(
-    model: object, inputs: object, device: Device, target: Target, config: Path | None, folder: Path
+    model: object,
+    inputs: object,
+    device: Device,
+    target: Target,
+    folder: Path,
+    dynamic_shapes: object = None,
+    calibration_inputs: object = None,
 ) -> Subject:
     frontend = frontend_of(model)
-    program = read_model(model, inputs, Compiler(target))
+    program = read_model(model, inputs, Compiler(target), dynamic_shapes)
     if program.signature.state or program.signature.written:
         raise SharkError("A model with state gives another answer on each call, so engines cannot be compared on it.")
     path = folder / "model"
@@ -31,8 +39,14 @@ def capture(
         assert isinstance(model, str | os.PathLike)
         path = Path(model).expanduser().resolve()
     expected = program.reference(program.example) if program.reference else None
+    signature, axes = program.signature, [dict[int, str]() for _ in program.example]
+    for dimension in signature.dimensions:
+        for place, axis in dimension.places:
+            axes[place][axis] = dimension.name
+    # The timed inputs are no sample, so that the error on them is that of unseen ones.
+    samples = read_samples(dataclasses.replace(program, reference=None), signature, calibration_inputs)
     return Subject(
-        frontend, path, program.example, program.signature.input_names, expected, device, target.arch, config
+        frontend, path, program.example, signature.input_names, expected, device, target.arch, None, axes, samples
     )
 
 

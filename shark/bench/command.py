@@ -42,9 +42,7 @@ def bench(options: argparse.Namespace, inputs: object) -> None:
         raise SharkError("Give either a model and its inputs, or a suite with --execution_benchmark_config.")
     if not options.model:
         return _bench_suite(options)
-    if options.dynamic_shapes:
-        raise SharkError("Engines are compared at the inputs' own shapes. Leave --dynamic_shapes out.")
-    settings = runner_options(options)
+    settings = runner_options(options) | {"dynamic_shapes": options.dynamic_shapes}
     if options.profile:
         with step("Compiling"):
             runner = SharkRunner(options.model, inputs, **settings)

@@ -7,7 +7,7 @@ import importlib.metadata
 import platform
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from shark.child import Child, ChildFailure
 from shark.errors import SharkError
 from shark.files import PathLike
 from shark.frontends import frontend_of
-from shark.runner import prepare
+from shark.runner import checked_config, prepare
 from shark.runtime.tensors import Array
 from shark.runtime.timing import Speedup, interleave
 from shark.verify import mismatch, relative_error
@@ -43,9 +43,11 @@ def compare(
     model: object,
     inputs: object = None,
     device: str = "cpu",
-    model_config_path: PathLike | None = None,
+    model_config_path: PathLike | Mapping[str, PathLike] | None = None,
     *,
     threads: int | None = None,
+    dynamic_shapes: object = None,
+    calibration_inputs: object = None,
     engines: Sequence[str] | None = None,
     rounds: int = 15,
     target: str | None = None,
@@ -55,35 +57,42 @@ def compare(
     """Times `model` in its framework, stock IREE, shark untuned and tuned, and the other runtimes that are installed.
 
     Args:
+        model_config_path: The config of the row `tuned`. Several, by name, give a row for each in its place.
+        dynamic_shapes: As for SharkRunner. The other runtimes keep the inputs' shapes, which suits them best.
+        calibration_inputs: For the engines that calibrate. The default is `inputs`.
         engines: The rows. Speedups are over the first that works. The default is all that apply.
         rounds: How many turns each engine takes.
         compile_only: Only build shark's rows, for a `target` that need not be present.
     """
-    where, compiler, config = prepare(device, model_config_path, threads, target, None, compile_only)
+    where, compiler, _ = prepare(device, None, threads, target, None, compile_only)
+    paths = model_config_path if isinstance(model_config_path, Mapping) else {"tuned": model_config_path}
+    configs = {str(label): config for label, path in paths.items() if (config := checked_config(path, compiler.target))}
     if type(rounds) is not int or rounds < 1:
         raise SharkError(f"rounds must be a whole number of at least 1, not {rounds!r}.")
     if unknown := [name for name in engines or () if name not in ENGINES]:
         raise SharkError(f"Unknown engine {unknown[0]!r}. Use some of: {', '.join(ENGINES)}.")
-    usable = [name for name, engine in ENGINES.items() if engine.applies(frontend_of(model), where.kind, bool(config))]
-    names = list(
-        engines
-        or (name for name in usable if not compile_only or (ENGINES[name].package is None and ENGINES[name].build))
-    )
+    usable = [name for name, engine in ENGINES.items() if engine.applies(frontend_of(model), where.kind, bool(configs))]
+    defaults = [name for name in usable if ENGINES[name].is_default]
+    names = engines or [
+        name for name in defaults if not compile_only or (not ENGINES[name].package and ENGINES[name].build)
+    ]
+    labelled = [(label, name) for name in names for label in (configs if name == "tuned" and configs else [name])]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         progress("Reading the model")
-        if config:
-            (folder / "config.json").write_text(config.to_json())
-        subject = capture(model, inputs, where, compiler.target, folder / "config.json" if config else None, folder)
+        subject = capture(model, inputs, where, compiler.target, folder, dynamic_shapes, calibration_inputs)
         rows, children, expected = [], {}, subject.expected
-        for number, name in enumerate(names):
-            progress(f"Building {name}")
+        for number, (label, name) in enumerate(labelled):
+            progress(f"Building {label}")
             if name not in usable:
                 rows.append(Row(name, "failed", "not installed, or not for this model, device and config"))
                 continue
+            if name == "tuned":
+                (folder / f"{number}.json").write_text(configs[label].to_json())
+                subject = dataclasses.replace(subject, config=folder / f"{number}.json")
             child = stack.enter_context(contextlib.closing(_child(subject, folder / str(number))))
             row, outputs = _start(name, subject, folder / str(number), None if compile_only else child, expected)
-            rows.append(row)
+            rows.append(dataclasses.replace(row, engine=label))
             if row.status == "ok":
                 children[number], expected = child, expected or outputs
         progress("Timing")

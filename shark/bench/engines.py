@@ -6,7 +6,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from shark.runtime.tensors import from_numpy
 from shark.verify import allowed_error
 
 Call = Callable[[], Sequence[Any]]
+_ANY_ERROR = 1.0  # A peer that lowers precision promises none, so its error is only reported.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Engine:
     frontends: tuple[str, ...] = ("torch", "tensorflow", "onnx", "mlir", "saved")
     devices: tuple[str, ...] = ("cpu", "cuda", "vulkan")
     needs_config: bool = False
+    is_default: bool = True  # Those that lower precision run only when they are named.
 
     def applies(self, frontend: str, device: str, has_config: bool) -> bool:
         is_installed = self.package is None or importlib.util.find_spec(self.package) is not None
@@ -49,7 +51,9 @@ def _build_shark(subject: Subject, path: Path, kind: str) -> Built:
     from shark.runner import checked_config
 
     compiler = Compiler(subject.device.target(subject.target))
-    program = read(*subject.for_shark(), compiler)
+    model = subject.torch_module() if subject.frontend == "torch" else subject.path
+    axes = subject.laid_out(subject.dynamic_axes) if any(subject.dynamic_axes) else None
+    program = read(model, subject.laid_out(subject.inputs), compiler, axes)
     linalg = pipeline.lower(program, compiler)
     if kind == "stock":
         planned = pipeline.unplanned(linalg, program)
@@ -101,13 +105,24 @@ def _export_onnx(subject: Subject, path: Path) -> Built:
     return Built()
 
 
+def _quantize_onnx(subject: Subject, path: Path) -> Built:
+    from onnxruntime import quantization
+
+    _export_onnx(subject, wide := path.with_suffix(".onnx"))
+    source = wide if subject.frontend == "torch" else subject.path
+    # Without VNNI, its full range of weights saturates.
+    halved = "vnni" not in getattr(subject.device.target(), "dots", ())
+    quantization.quantize_dynamic(source, path, ["MatMul", "Gemm"], per_channel=True, reduce_range=halved)
+    return Built(allowed_error=_ANY_ERROR)
+
+
 def _load_onnx_runtime(subject: Subject, path: Path) -> Call:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = subject.device.threads
-    file = path if subject.frontend == "torch" else subject.path
+    file = path if path.exists() else subject.path
     session = onnxruntime.InferenceSession(str(file), options, ["CPUExecutionProvider"])
     used = {each.name for each in session.get_inputs()}
     feed = {name: array for name, array in zip(subject.names, subject.inputs, strict=True) if name in used}
@@ -119,7 +134,7 @@ def _openvino() -> Any:
     return importlib.import_module("openvino")
 
 
-def _convert_openvino(subject: Subject, path: Path) -> Built:
+def _convert_openvino(subject: Subject, path: Path, precision: str = "f32") -> Built:
     """With static shapes, which OpenVINO runs fastest."""
     openvino, shapes = _openvino(), [array.shape for array in subject.inputs]
     if subject.frontend == "torch":
@@ -130,22 +145,34 @@ def _convert_openvino(subject: Subject, path: Path) -> Built:
         converted = openvino.convert_model(function.get_concrete_function())
     else:
         converted = openvino.convert_model(subject.path, input=dict(zip(subject.names, shapes, strict=True)))
+    if precision == "int8":
+        import nncf
+
+        # Its setting for transformers smooths outliers, and leaves alone the ops that int8 would harm.
+        is_transformer = any(
+            "Softmax" in op.get_type_name() or "Attention" in op.get_type_name() for op in converted.get_ops()
+        )
+        samples = nncf.Dataset([subject.laid_out(arrays) for arrays in subject.samples])
+        converted = nncf.quantize(converted, samples, model_type=nncf.ModelType.TRANSFORMER if is_transformer else None)
     openvino.save_model(converted, path.with_suffix(".xml"), compress_to_fp16=False)
-    return Built()
+    return Built(allowed_error=_ANY_ERROR * (precision != "f32"))
 
 
-def _load_openvino(subject: Subject, path: Path) -> Call:
+def _load_openvino(subject: Subject, path: Path, precision: str = "f32") -> Call:
     # Left alone, it would compute in bf16 on a CPU that has it.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     compiled = (
         _openvino()
         .Core()
         .compile_model(path.with_suffix(".xml"), "CPU", settings | {"INFERENCE_NUM_THREADS": subject.device.threads})
     )
     request = compiled.create_infer_request()
-    inputs = dict(zip(subject.names, subject.inputs, strict=True)) if subject.frontend == "onnx" else subject.inputs
+    inputs = subject.laid_out(subject.inputs)
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
+
+_ONNX_RUNTIME = Engine(_load_onnx_runtime, _export_onnx, "onnxruntime", ("torch", "onnx"), ("cpu",))
+_OPENVINO = Engine(_load_openvino, _convert_openvino, "openvino", ("torch", "tensorflow", "onnx"), ("cpu",))
 
 ENGINES = {
     "framework": Engine(_load_framework, frontends=("torch", "tensorflow"), devices=("cpu", "cuda")),
@@ -153,6 +180,16 @@ ENGINES = {
     "untuned": Engine(_load_shark, partial(_build_shark, kind="untuned")),
     "tuned": Engine(_load_shark, partial(_build_shark, kind="tuned"), needs_config=True),
     "torch.compile": Engine(partial(_load_framework, compiles=True), frontends=("torch",), devices=("cpu", "cuda")),
-    "ONNX Runtime": Engine(_load_onnx_runtime, _export_onnx, "onnxruntime", ("torch", "onnx"), ("cpu",)),
-    "OpenVINO": Engine(_load_openvino, _convert_openvino, "openvino", ("torch", "tensorflow", "onnx"), ("cpu",)),
+    "ONNX Runtime": _ONNX_RUNTIME,
+    "OpenVINO": _OPENVINO,
+    "ONNX Runtime int8": replace(_ONNX_RUNTIME, build=_quantize_onnx, is_default=False),
+    "OpenVINO bf16": replace(
+        _OPENVINO,
+        load=partial(_load_openvino, precision="bf16"),
+        build=partial(_convert_openvino, precision="bf16"),
+        is_default=False,
+    ),
+    "OpenVINO int8": replace(
+        _OPENVINO, build=partial(_convert_openvino, precision="int8"), package="nncf", is_default=False
+    ),
 }

@@ -1,6 +1,7 @@
 """A model and its inputs in a form that another process can open, with flat tensors in and out."""
 
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ class Subject:
     device: Device
     target: str
     config: Path | None
+    dynamic_axes: list[dict[int, str]]  # of each input, for shark's engines
+    samples: list[list[Array]]  # for engines that calibrate
 
     def torch_module(self) -> Any:
         return pickle.loads(self.path.read_bytes())
@@ -30,9 +33,6 @@ class Subject:
         loaded.forward.keeps_variables_alive = loaded
         return loaded.forward
 
-    def for_shark(self) -> tuple[object, object]:
-        if self.frontend == "torch":
-            return self.torch_module(), tuple(self.inputs)
-        return self.path, dict(zip(self.names, self.inputs, strict=True)) if self.frontend == "onnx" else tuple(
-            self.inputs
-        )
+    def laid_out(self, values: Sequence[Any]) -> Any:
+        """One value for each input, as the model's file takes them."""
+        return dict(zip(self.names, values, strict=True)) if self.frontend == "onnx" else tuple(values)

@@ -80,16 +80,19 @@ class Experiment:
         settings: dict[str, Any] = {key: self.parameters.get(key) for key in _SETTINGS}
         if config := settings["model_config_path"]:
             settings["model_config_path"] = self.folder / config if (self.folder / config).exists() else config
+        model, inputs, dynamic_shapes = (*self._model(), None)[:3]
         return compare(
-            *self._model(),
+            model,
+            inputs,
             self.group.device,
+            dynamic_shapes=dynamic_shapes,
             engines=engines or self.benchmark.engines,
             rounds=self.benchmark.rounds,
             compile_only=self.group.compile_only,
             **settings,
         )
 
-    def _model(self) -> tuple[object, object]:
+    def _model(self) -> tuple[object, ...]:
         source, _, function = self.benchmark.model.rpartition(":")
         if not source:
             files = (
@@ -104,10 +107,10 @@ class Experiment:
                 specification.loader.exec_module(module)
             else:
                 module = importlib.import_module(source)
-            model, inputs = getattr(module, function)(
+            model, inputs, *rest = getattr(module, function)(
                 **{k: v for k, v in self.parameters.items() if k not in _SETTINGS}
             )
-        return model, inputs
+        return model, inputs, *rest
 
 
 def spelt(value: Scalar) -> str:

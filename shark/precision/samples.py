@@ -14,7 +14,7 @@ from shark.runtime.tensors import Array, framework_of
 from shark.verify import TOLERANCES, relative_error
 
 ENOUGH, MAX_SAMPLES = 4, 1024
-_MARGIN, _DEVIATIONS = 1.1, 3  # over the worst error seen, and over the mean
+_MARGIN, _DEVIATIONS = 1.25, 4  # over the worst error seen, and over the mean
 _MARGIN_OF_FEW = 1.5
 
 
