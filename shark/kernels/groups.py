@@ -52,6 +52,7 @@ def groups_of(
             key = (
                 shape.is_convolution,
                 form.lhs,
+                form.dot.over,
                 form.batch,
                 form.m,
                 shape.b,

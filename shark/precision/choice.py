@@ -91,7 +91,7 @@ class _Chooser:
 
     def choose(self) -> Chosen:
         wide = self._wide
-        if any(row.narrowed for row in wide.executable.dispatches):
+        if any(row.narrowed and row.entries for row in wide.executable.dispatches):
             if wide.error > self._tolerance:
                 raise VerificationError(
                     f"The config's formats give a relative error of {wide.error:.2g}, and the tolerance is "

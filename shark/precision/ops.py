@@ -48,11 +48,13 @@ def _entries(index: int, matmul: Matmul, has_weights: bool, target: Target) -> d
     # A CPU entry without tiles suits any input size, so only the weight's sizes must match.
     match = match.model_copy(update=dict.fromkeys(["b", "m", "dtype"] + ["n", "k"] * (not has_weights)))
     match = match if matmul.shape.is_convolution else match.model_copy(update={"op": None})
+    # No layer has normalised what a first convolution reads, so samples say little of its error on a dull picture.
+    reads_input = index == 0 and matmul.shape.is_convolution
     names = [name for name in ("int16", "bf16", "int8") if has_instruction(FORMATS[name], target)]
     return {
         name: Entry.model_validate({"match": match, "pipeline": "CPU", "precision": name})
         for name in names
-        if has_weights or name != "int8"
+        if name != "int8" or (has_weights and not reads_input)
     }
 
 

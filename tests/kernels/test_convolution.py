@@ -2,9 +2,10 @@ import keras
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, cpu_entry, matches_torch, normal, ops
+from support import Function, assert_close, cpu_entry, matches_torch, normal, ops
 from torch import nn
 
 import shark
@@ -98,3 +99,9 @@ def test_windows_read_their_padding_in_place(size, stride, side):
     image = normal(2, 2, side, side + 6)
     image[1, 0, 2, 3] = np.nan
     assert ops(matches_torch(model, image)) == ["conv", "window", "window", "conv"]
+
+
+@pytest.mark.parametrize("padding", [(12, 0), (17, 9, 8, 0)])
+def test_padding_wider_than_the_window(padding):
+    model = Function(lambda x: F.max_pool2d(F.pad(x.permute(0, 3, 1, 2), padding), 3, 1).permute(0, 2, 3, 1))
+    assert "window" in ops(matches_torch(model, normal(1, 4, 26, 8)))

@@ -119,3 +119,15 @@ def test_bf16_rounds_after_each_op_as_pytorch_does():
 def test_a_few_bf16_constants_compile():
     model = Function(lambda x, w: x * w.float().cos(), torch.arange(8).bfloat16())
     matches_torch(model, normal(3, 8))
+
+
+@pytest.mark.parametrize("precision", ["f32", "int16"])
+def test_one_operand_at_two_depths(narrowing, precision):
+    model = Function(lambda x, w, v: (x.expand(5, 16) @ w, x.expand(5, 64) @ v), normal(16, 8), normal(64, 8))
+    matches_torch(model, normal(5, 1), tolerance=1e-3, model_config_path=narrowing(precision))
+
+
+def test_attention_with_a_huge_head_stays_in_f32(narrowing):
+    inputs = normal(1, 4, 600), normal(1, 9, 600), normal(1, 9, 8)
+    runner = matches_torch(Function(F.scaled_dot_product_attention), *inputs, model_config_path=narrowing("int16"))
+    assert not any(row.narrowed for row in runner.dispatches)

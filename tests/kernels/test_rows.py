@@ -101,3 +101,9 @@ def test_integers_flags_and_lookups():
         )
 
     matches_torch(Function(function, normal(9, 21)), np.random.default_rng(0).integers(-9, 9, (4, 11)))
+
+
+def test_whole_number_weights_in_a_short_reduction():
+    neighbours = torch.arange(64).reshape(16, 4) % 7
+    model = Function(lambda x: (x[:, neighbours].mean(2), torch.where(neighbours > 2, x[:, None, :4], 0).sum(-1)))
+    matches_torch(model, normal(3, 7))

@@ -24,7 +24,7 @@ from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 
 # The rows of scores, and those that the row program saves, must fit in scratch memory.
 MAX_KEYS = WORKER_SCRATCH_BYTES // 4 // (MAX_ROWS + MAX_SAVED_ROWS) - 256
-MAX_NARROW_KEYS = DEFAULT_MAX_KEYS  # Narrowed rows need scratch memory too.
+MAX_NARROW_KEYS, MAX_NARROW_HEAD = DEFAULT_MAX_KEYS, 512  # Narrowed rows need scratch memory too.
 _NOT_EQUAL = 13  # arith.cmpf's predicate, which a NaN meets
 
 

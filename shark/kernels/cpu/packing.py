@@ -35,7 +35,8 @@ class Operand:
     def as_matrices(self) -> Matrices | None:
         """The operand as a view of a weight, which can be packed once, ahead of any call."""
         offset, tensor = self.source.offset, self.source.tensor
-        if not (tensor.weight and offset.is_fixed and isinstance(self.batches * self.k.size * self.n.size, int)):
+        is_fixed = offset.is_fixed and isinstance(self.batches * self.k.size * self.n.size, int)
+        if not (tensor.weight and tensor.dtype == "f32" and is_fixed):
             return None
         origin = dict.fromkeys((self.batch, self.k, self.n), 0)
         first, axes = offset.evaluate(origin), []

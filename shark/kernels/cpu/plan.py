@@ -13,7 +13,7 @@ from shark.graph.index import Var
 from shark.graph.matmuls import MatmulShape
 from shark.graph.read import Graph
 from shark.graph.sizes import Size, ceil_div, input_symbols, largest, typical
-from shark.kernels.cpu.attention import MAX_KEYS, MAX_NARROW_KEYS, attention_kernel, rows_at_once
+from shark.kernels.cpu.attention import MAX_KEYS, MAX_NARROW_HEAD, MAX_NARROW_KEYS, attention_kernel, rows_at_once
 from shark.kernels.cpu.dots import limits_pairs
 from shark.kernels.cpu.matmul import matmul_kernel
 from shark.kernels.cpu.methods import format_for, own_format, winograd_for
@@ -204,7 +204,7 @@ class Planner:
     def _add_attention(self, form: Attention, group: Group, choices: Sequence[Choice | None]) -> None:
         mix, depth, key, notes = form.mix, form.scores.over, form.mix.dot.over, list[str]()
         operands = Operand(cast(Load, form.scores.rhs), mix.batch, depth, key), _rhs(mix)
-        is_short = largest(key.size, DEFAULT_MAX_KEYS) <= MAX_NARROW_KEYS and isinstance(depth.size, int)
+        is_short = largest(key.size, DEFAULT_MAX_KEYS) <= MAX_NARROW_KEYS and depth.size in range(MAX_NARROW_HEAD + 1)
         formats = [
             format_for(*pair, self._target, notes, may_narrow=is_short) for pair in zip(choices, operands, strict=False)
         ]
@@ -274,7 +274,7 @@ class Planner:
 
     def _narrow(self, form: Contraction, format: Format) -> NarrowRows:
         """The left operand in `format`. A row program that produces it narrows it too."""
-        key, k = (form.lhs, form.batch, form.m, format), form.dot.over
+        key, k = (form.lhs, form.batch, form.m, form.dot.over, format), form.dot.over
         if key not in self._narrow_rows:
             rows = self._narrow_rows[key] = left_rows(form, format)
             place, producer = self._row_programs.get(form.lhs.tensor, (0, None))

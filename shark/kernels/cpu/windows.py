@@ -141,6 +141,8 @@ def _blocks(builder: Builder, inside: list[int], width: int, size: int) -> Itera
         inside = list(range(width))
     starts, unpadded = range(0, width, size), set(inside)
     plain = [start for start in starts if {start, start + size - 1} <= unpadded]
+    # Blocks that are all padding count as plain too. What lies between them keeps its tests inside the loop.
+    plain = list(range(plain[0], plain[-1] + 1, size)) if plain else []
     for start in starts:
         if start not in plain:
             yield Index.of(start), min(size, width - start)
