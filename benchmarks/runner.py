@@ -1,4 +1,4 @@
-"""What no comparison of engines shows: memory, loading time, dynamic shapes, and its own accuracy.
+"""What no comparison of engines shows: memory, loading, dynamic shapes, overhead, growth, and its own accuracy.
 
 python benchmarks/runner.py
 """
@@ -10,11 +10,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
+from unittest import mock
 
 import models
 import numpy as np
+import torch
 
 import shark
 from shark.runtime.timing import Speedup, interleave, seconds_of
@@ -61,6 +64,29 @@ def dynamic_against_static(model, dynamic):
         print(f"{tokens} tokens: dynamic runs at {Speedup.of(times['dynamic'], times['static'])} the static speed")
 
 
+def overhead():
+    tensor = torch.ones(1, 4)
+    runner, arrays = shark.SharkRunner(torch.nn.Linear(4, 4), (tensor,)), (tensor.numpy(),)
+    for name, call in (("forward", lambda: runner.forward(arrays)), ("runner(tensor)", lambda: runner(tensor))):
+        print(f"A trivial model through {name}: {np.median(timeit.repeat(call, number=1000, repeat=15)) * 1e3:.1f} us")
+
+
+def growth():
+    for layers, batch in ((2, 2), (20, 2), (2, 20)):
+        layer = torch.nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
+        model, inputs = torch.nn.TransformerEncoder(layer, layers).eval(), (models.noise(batch, 128, 256),)
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, SHARK_CACHE_DIR=cache):
+            start = time.perf_counter()
+            runner = shark.SharkRunner(model, inputs, verify=False)
+            building = time.perf_counter() - start
+            runner.save(f"{cache}/model.shark")
+            (row,) = shark.compare(f"{cache}/model.shark", inputs, engines=["untuned"], rounds=5).rows
+        print(
+            f"{layers} layers at batch {batch}: built in {building:.1f} s, "
+            f"runs in {row.median_s * 1e3:.1f} ms and {row.peak_bytes / 2**20:.0f} MB"
+        )
+
+
 def agreement(model, inputs):
     """The comparison's own accuracy."""
     first, second = shark.compare(model, inputs, engines=["untuned", "untuned"], threads=1).rows
@@ -77,3 +103,5 @@ if __name__ == "__main__":
     loading(dynamic)
     dynamic_against_static(model, dynamic)
     agreement(model, inputs)
+    overhead()
+    growth()

@@ -1,6 +1,6 @@
 """The tuner against its targets. Each part starts from an empty database.
 
-python benchmarks/tuning.py {budget,exhaustive,memory,recovery,lavapipe}...
+python benchmarks/tuning.py {budget,exhaustive,memory,recovery,lavapipe,suite}...
 """
 
 import json
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import shark
+from shark.bench.suites import read_suite
 from shark.examples.shark_inference import minilm, minilm_torch
 from shark.iree_utils import Compiler
 from shark.runtime.timing import Speedup, interleave, seconds_of
@@ -41,6 +42,15 @@ def budget(folder):
         start = time.perf_counter()
         result = shark.tune(model, inputs, budget_s=60, progress=False)
         print(f"MiniLM, {database} database: {time.perf_counter() - start:.1f} s. {result.summary}")
+
+
+def suite(folder):
+    """Each case of suite.json on all threads."""
+    for experiment in read_suite(Path(__file__).with_name("suite.json"), "cpu"):
+        if experiment.parameters["threads"] > 1:
+            model, inputs, dynamic_shapes = experiment.subject()
+            result = shark.tune(model, inputs, budget_s=30, dynamic_shapes=dynamic_shapes, progress=False)
+            print(f"{experiment.name}: {result.summary}", flush=True)
 
 
 def try_everything(workshop, backend, candidates, rounds=9):
@@ -107,4 +117,6 @@ if __name__ == "__main__":
     for part in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["SHARK_CACHE_DIR"] = scratch
-            {each.__name__: each for each in (budget, exhaustive, memory, recovery, lavapipe)}[part](Path(scratch))
+            {each.__name__: each for each in (budget, exhaustive, memory, recovery, lavapipe, suite)}[part](
+                Path(scratch)
+            )

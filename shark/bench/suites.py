@@ -80,7 +80,7 @@ class Experiment:
         settings: dict[str, Any] = {key: self.parameters.get(key) for key in _SETTINGS}
         if config := settings["model_config_path"]:
             settings["model_config_path"] = self.folder / config if (self.folder / config).exists() else config
-        model, inputs, dynamic_shapes = (*self._model(), None)[:3]
+        model, inputs, dynamic_shapes = self.subject()
         return compare(
             model,
             inputs,
@@ -92,14 +92,15 @@ class Experiment:
             **settings,
         )
 
-    def _model(self) -> tuple[object, ...]:
+    def subject(self) -> tuple[object, object, object]:
+        """The model, its inputs and its dynamic shapes."""
         source, _, function = self.benchmark.model.rpartition(":")
         if not source:
             files = (
                 f"{name}{sign}{self.folder / file}"
                 for name, sign, file in (each.rpartition("=") for each in self.benchmark.inputs)
             )
-            return self.folder / function, read_inputs(list(files))
+            return self.folder / function, read_inputs(list(files)), None
         with framework_errors(f"{self.benchmark.model} failed", "It must return a model and its inputs."):
             if source.endswith(".py"):
                 specification: Any = importlib.util.spec_from_file_location("suite_models", self.folder / source)
@@ -110,7 +111,7 @@ class Experiment:
             model, inputs, *rest = getattr(module, function)(
                 **{k: v for k, v in self.parameters.items() if k not in _SETTINGS}
             )
-        return model, inputs, *rest
+        return model, inputs, next(iter(rest), None)
 
 
 def spelt(value: Scalar) -> str:

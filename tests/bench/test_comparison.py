@@ -20,7 +20,8 @@ X = normal(16, 32)
 
 def test_every_engine_is_a_checked_row(write_config, tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.GELU()).eval()
-    names = [name for name in engines.ENGINES if name != "torch.compile"]  # It needs a C++ compiler and a minute.
+    # torch.compile needs a C++ compiler and a minute.
+    names = [name for name, engine in engines.ENGINES.items() if engine.is_default and name != "torch.compile"]
     result = shark.compare(model, (X,), "cpu", write_config(cpu_entry([4, 16, 8])), engines=names, rounds=2)
     assert [(row.engine, row.status) for row in result.rows] == [(name, "ok") for name in names]
     assert all(
@@ -87,7 +88,10 @@ def test_the_notebook_runs(tmp_path):
     assert shown[-1]["text/plain"] == "torch.Size([1, 64, 128])"
 
 
-def test_a_model_with_weight_norm_can_be_compared():
-    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(8, 4))
-    (row,) = shark.compare(model, (torch.ones(2, 8),), engines=["framework"], rounds=1).rows
-    assert (row.status, row.error) == ("ok", 0) and torch.nn.utils.parametrize.is_parametrized(model)
+def test_named_configs_and_a_narrow_peer_on_a_dynamic_model_with_weight_norm(write_config):
+    model = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(32, 8))
+    configs = {"narrow": write_config(cpu_entry(precision="int16"))}
+    options = {"engines": ["tuned", "ONNX Runtime int8"], "dynamic_shapes": ({0: "rows"},), "rounds": 1}
+    result = shark.compare(model, (X,), "cpu", configs, **options)
+    assert 1e-6 < result["narrow"].error < 1e-3 < result["ONNX Runtime int8"].error < 0.1
+    assert torch.nn.utils.parametrize.is_parametrized(model)

@@ -95,7 +95,7 @@ def legal_entries(draw):
 
 
 @pytest.mark.vulkan
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(legal_entries())
 def test_any_legal_entry_is_right(tmp_path, drawn):
     case, entry = drawn

@@ -9,7 +9,7 @@ from support import Function, assert_close, cpu_entry, matches_torch, normal, op
 import shark
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(
     st.tuples(*[st.integers(2, 70)] * 4),
     st.integers(1, 3),

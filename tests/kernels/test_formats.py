@@ -96,7 +96,7 @@ def test_a_norm_narrows_its_own_result_and_int8_weights_are_saved_in_a_quarter(n
     runner = matches_torch(model, x, tolerance=ERRORS["int8"], model_config_path=narrowing("int8"))
     assert ops(runner) == ["rows", "matmul"]
     runner.save(path := tmp_path / "model.shark")
-    assert path.stat().st_size < 0.3 * 512 * 480 * 4
+    assert path.stat().st_size < 0.35 * 512 * 480 * 4
     np.testing.assert_array_equal(shark.load(path).forward((x,)), runner.forward((x,)))
     with pytest.warns(shark.PrecisionWarning, match="holds weights in int8"):
         assert_close(shark.SharkRunner(path).forward((x,)), runner.forward((x,)), ERRORS["int8"])

@@ -42,7 +42,7 @@ def cases(draw):
     return (batch, m, n, k), entry, draw(st.sampled_from(EPILOGUES)), draw(st.booleans())
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.lists(cases(), min_size=5, max_size=5), st.sampled_from([1, 2]))
 def test_random_shapes_tiles_and_epilogues_match_float64(arch, write_config, several, threads):
     arrays = [

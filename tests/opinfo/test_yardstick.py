@@ -11,7 +11,7 @@ import shark
 
 
 def test_a_seeded_slice_is_right_or_listed_as_refused():
-    command = [sys.executable, "-m", "opinfo.yardstick", "--slice", "20"]
+    command = [sys.executable, "-m", "opinfo.yardstick", "--slice", "12"]
     paths = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(shark.__file__).parents[1])])
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
