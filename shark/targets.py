@@ -46,16 +46,17 @@ WORKER_SCRATCH_BYTES = 1 << 20
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _AVX512 = (*_AVX2, "AVX512F", "AVX512CD", "AVX512VL", "AVX512BW", "AVX512DQ")
 _VNNI = (*_AVX512, "AVX512VNNI")
+_FUSED = "+fast-dpwssd"  # Without this, LLVM takes VNNI's int16 instruction apart again.
 _V3, _V4 = (8, 16, "x86_64", "x86-64-v3"), (16, 32, "x86_64", "x86-64-v4")
 
 # Best first. Binaries are built for a level and not for one CPU model, so they move between machines.
 CPU_TARGETS = {
     target.arch: target
     for target in (
-        CpuTarget("avx512_bf16", *_V4, (*_VNNI, "avx512_bf16"), ("vnni", "bf16"), "+avx512vnni,+avx512bf16"),
-        CpuTarget("avx512_vnni", *_V4, _VNNI, ("vnni",), "+avx512vnni"),
+        CpuTarget("avx512_bf16", *_V4, (*_VNNI, "avx512_bf16"), ("vnni", "bf16"), f"+avx512vnni,+avx512bf16,{_FUSED}"),
+        CpuTarget("avx512_vnni", *_V4, _VNNI, ("vnni",), f"+avx512vnni,{_FUSED}"),
         CpuTarget("avx512", *_V4, _AVX512, ("pmadd",)),
-        CpuTarget("avx2_vnni", *_V3, (*_AVX2, "avx_vnni"), ("vnni",), "+avxvnni"),
+        CpuTarget("avx2_vnni", *_V3, (*_AVX2, "avx_vnni"), ("vnni",), f"+avxvnni,{_FUSED}"),
         CpuTarget("avx2", *_V3, _AVX2, ("pmadd",)),
         CpuTarget("sse4", 4, 16, "x86_64", "x86-64-v2", ("SSE42", "POPCNT"), ("pmadd",)),
         CpuTarget("neon", 4, 32, "aarch64", "generic", ("ASIMD",)),

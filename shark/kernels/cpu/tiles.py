@@ -14,9 +14,10 @@ from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 
 MAX_UNROLL = 16
 MAX_ROWS = 16
+_MAX_NARROW_ROWS = 8  # With more, LLVM loads the broadcasts ahead and spills sums.
 _FMA_LATENCY = 4.5  # in practice, in cycles that each start two FMAs and two loads
 _LOAD_CYCLES = 0.6  # Loads never quite reach two a cycle beside the arithmetic.
-_PANEL_CYCLES = 1.25  # for a vector of the right operand, which comes from the second-level cache
+_PANEL_CYCLES = 0.15  # for a word of the right operand, which comes from the second-level cache
 _LHS_BLOCK_BYTES = 256 << 10  # stays in any recent core's second-level cache
 _MAX_DEPTH = 1536
 _STREAMS = 4  # that a lone register tile reads its weights in
@@ -83,7 +84,7 @@ def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarge
     def tile(height: int) -> float:
         # Loads mostly overlap the arithmetic. What they still cost favours square tiles.
         return (
-            max(height * vectors / 2, (height + vectors) * _LOAD_CYCLES, vectors * _PANEL_CYCLES, _FMA_LATENCY)
+            max(height * vectors / 2, (height + vectors) * _LOAD_CYCLES, columns * _PANEL_CYCLES, _FMA_LATENCY)
             + (height + vectors) / 20
         )
 
@@ -93,8 +94,9 @@ def _cycles_per_step(problem: Problem, rows: int, columns: int, target: CpuTarge
 
 def best_register_tiles(problem: Problem, target: CpuTarget, columns: int | None = None) -> list[tuple[int, int]]:
     """Best first, of all widths or of one."""
+    tallest = min(problem.m, MAX_ROWS if problem.format is F32 else _MAX_NARROW_ROWS)
     fitting = [
-        tile for tile in register_tiles(target, problem.format) if tile[0] <= problem.m and columns in (None, tile[1])
+        tile for tile in register_tiles(target, problem.format) if tile[0] <= tallest and columns in (None, tile[1])
     ]
     return sorted(fitting, key=lambda tile: _cycles_per_step(problem, tile[0], tile[1], target))
 
