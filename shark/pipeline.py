@@ -12,7 +12,7 @@ from shark.graph.matmuls import Matmul
 from shark.graph.read import read_graph
 from shark.iree_utils import Compiler, parse, serialize
 from shark.kernels.cpu.plan import plan_cpu
-from shark.kernels.gpu.plan import GpuPlan, attach, plan_gpu, read_back
+from shark.kernels.gpu_plan import GpuPlan, attach, plan_gpu, read_back
 from shark.kernels.plan import Plan
 from shark.kernels.triton.link import link
 from shark.program import Program, weight_names

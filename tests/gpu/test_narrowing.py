@@ -11,7 +11,7 @@ from support import Function, assert_close, gpu_entry, normal
 import shark
 from shark.graph.read import read_graph
 from shark.iree_utils import parse
-from shark.kernels.gpu import plan
+from shark.kernels import gpu_plan
 from shark.kernels.gpu.narrowing import narrow_entries
 from shark.targets import TARGETS
 from shark.verify import relative_error
@@ -73,9 +73,9 @@ def test_overflow_is_nan_on_tensor_cores(write_config):
 @pytest.fixture
 def narrowed(monkeypatch, write_config):
     """Builds with the narrowing rewrite on any Vulkan device, whether or not it has cooperative matrices."""
-    schedule_for = plan.schedule_for
+    schedule_for = gpu_plan.schedule_for
     monkeypatch.setattr(
-        plan, "schedule_for", lambda *given: dataclasses.replace(schedule_for(*given), operand_type="f16")
+        gpu_plan, "schedule_for", lambda *given: dataclasses.replace(schedule_for(*given), operand_type="f16")
     )
 
     def build(after, weight=WEIGHT, verify=True):

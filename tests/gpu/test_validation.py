@@ -66,7 +66,7 @@ def test_an_illegal_entry_is_named(build, changes, field, problem):
 
 
 def test_an_entry_whose_op_is_not_found_again_raises(build, monkeypatch):
-    monkeypatch.setattr("shark.kernels.gpu.plan.label_of", lambda *_: None)
+    monkeypatch.setattr("shark.kernels.gpu_plan.label_of", lambda *_: None)
     with pytest.raises(shark.CompileError, match=r"did not keep the config entry options\[1\] on matmul 256x256x256"):
         build()
 
