@@ -44,6 +44,8 @@ def frontend_of(model: object) -> str:
 
 def read_model(model: object, inputs: object, compiler: Compiler, dynamic_shapes: object = None) -> Program:
     name = frontend_of(model)
+    if name == "tensorflow" and name not in sys.modules:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # It reads this on import, and then keeps only warnings.
     try:
         frontend = importlib.import_module(f"shark.frontends.{name}")
     except ModuleNotFoundError as error:

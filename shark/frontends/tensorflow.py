@@ -1,6 +1,9 @@
 """TensorFlow and Keras models, through the StableHLO that XLA makes of them."""
 
 import dataclasses
+import functools
+import os
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +23,15 @@ from shark.runtime.tensors import Array, TensorSpec, to_numpy
 
 _CHECK_INPUTS = "Check that the model runs on these inputs under tf.function(jit_compile=True)."
 _RANDOM_OPS = ("Random", "TruncatedNormal", "Multinomial", "Stateful", "Rng", "ParameterizedTruncatedNormal")
+_STARTING = threading.Lock()
 
 
 def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler) -> Program:
     if isinstance(model, Path):
         with framework_errors(f"Cannot load {model}", "Save it again with this version of TensorFlow."):
             model = tf.saved_model.load(str(model)) if model.is_dir() else tf.keras.models.load_model(model)
+    with _STARTING:
+        _start_xla()
     call = FlatCall(*_entry_point(model, inputs), inputs, dynamic_shapes)
     names: dict[object, str] = {}  # Each variable keeps its name in every trace.
 
@@ -39,6 +45,21 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
     if program.signature.state:
         raise ModelError("A TensorFlow model that assigns to variables cannot have dynamic_shapes. Leave them out.")
     return dataclasses.replace(program, specialize=trace, dimensions=tuple(call.dimensions))
+
+
+@functools.cache
+def _start_xla() -> None:
+    """XLA announces its first use on standard error, and its log level is fixed once TensorFlow is imported."""
+    # This op is lowered through MLIR, which has an announcement of its own.
+    first = tf.function(lambda x: tf.abs(x), jit_compile=True, autograph=False)
+    with Path(os.devnull).open("wb") as sink:
+        stderr = os.dup(2)
+        os.dup2(sink.fileno(), 2)
+        try:
+            first.experimental_get_compiler_ir(tf.TensorSpec([]))(stage="stablehlo")
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
 
 
 def _trace(call: FlatCall, example: list[Array], names: dict[object, str]) -> Program:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -91,3 +94,13 @@ def test_random_numbers_are_refused():
 def test_inputs_that_tensorflow_rejects():
     with pytest.raises(shark.ModelError, match="could not trace"):
         shark.SharkRunner(Dense(), (normal(3, 9),))
+
+
+def test_xla_starts_without_a_word(monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
+    code = (
+        "import sys, tensorflow as tf, shark; print('imported', file=sys.stderr); "
+        "shark.SharkRunner(tf.function(tf.abs), (tf.ones(2),), compile_only=True); print('built', file=sys.stderr)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stderr.endswith("imported\nbuilt\n")
