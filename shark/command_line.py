@@ -70,9 +70,13 @@ def run_command(command: Callable[[], None]) -> int:
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:
             command()
+            sys.stdout.flush()
         except SharkError as error:
             print(f"error: {error}", file=sys.stderr)
             return 1
+        except BrokenPipeError:  # The reader has had enough, as `head` does. Python would flush again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         except KeyboardInterrupt:
             return 130
     return 0

@@ -83,3 +83,11 @@ def test_a_build_for_a_gpu_that_is_absent(expected, capsys):
     assert main(["inspect", "model.pt2", "--device=cuda", "--target=sm_80", "-o", "gpu.json"]) == 0
     assert main(["inspect", "model.pt2", "--model_config_path=gpu.json"]) == 0
     assert "config options[1]" in capsys.readouterr().out
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    code = "from shark.command_line import run_command; exit(run_command(lambda: print(input())))"
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as child:
+        child.stdout.close()
+        assert child.communicate(b"unread\n")[1] == b"" and child.returncode == 141
