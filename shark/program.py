@@ -28,6 +28,7 @@ class Program:
     dimensions: tuple[Dimension, ...] = ()
     specialize: Callable[[Sequence[Array]], "Program"] | None = None
     config: str | None = None  # the JSON that a saved model was built with
+    is_rounded: bool = False  # A saved model may hold weights only in a narrow format.
 
 
 def load_weight(module: ir.Module, name: str, tensor_type: ir.Type, declare: bool = True) -> ir.Value:

@@ -9,7 +9,7 @@ from shark import pipeline
 from shark.annotate.assign import check_device
 from shark.annotate.config import Config
 from shark.annotate.reading import read_config
-from shark.errors import ConfigWarning, DeviceError, SharkError
+from shark.errors import ConfigWarning, DeviceError, PrecisionWarning, SharkError
 from shark.files import PathLike, write_atomically
 from shark.frontends import read_model
 from shark.frontends.dimensions import resized
@@ -143,9 +143,15 @@ class SharkRunner(CompiledModel):
         else:
             chosen = choose_precision(program, linalg, config, compiler, where, tolerance, calibration_inputs)
             config, planned, executable, self.relative_error = chosen
+            if chosen.error > tolerance:
+                warnings.warn(
+                    f"The tolerance of {tolerance:g} is not met: the model's own format gives {chosen.error:.2g}.",
+                    PrecisionWarning,
+                    stacklevel=2,
+                )
         source = Source(program.ir, config.to_json() if config else None)
         super().__init__(executable, source, None if compile_only else where, program.returns)
-        self._ir = planned.ir
+        self._ir, self._is_traced_for_each_shape = planned.ir, bool(program.specialize)
         if not isinstance(self._session, Session):
             return
         if verify and program.reference:
@@ -184,7 +190,7 @@ class SharkRunner(CompiledModel):
         return replace(super().profile(inputs), peak_flops=peak_flops(compiler, device), untuned=untuned)
 
     def save(self, path: PathLike) -> None:
-        if isinstance(self._session, Specializations):
+        if self._is_traced_for_each_shape:
             raise SharkError(
                 "With dynamic_shapes, a TensorFlow model is traced again for each shape, so it cannot be saved. "
                 "Save a runner without them for each shape that you need."

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="shark", options={...})`. The options are SharkRunner's."""
+"""`torch.compile(model, backend="shark", options={...})`. The options are some of SharkRunner's."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +14,6 @@ _OPTIONS = ("device", "model_config_path", "threads", "verify", "target", "repro
 
 
 def compile_graph(graph: Any, example: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-    if unknown := set(options or ()) - set(_OPTIONS):
-        raise SharkError(f"Unknown option {unknown.pop()!r} for the shark backend. Use {', '.join(_OPTIONS)}.")
     # Dynamo passes weights as arguments. They are bound here, so that they can be packed once.
     weights = [place for place, value in enumerate(example) if _is_weight(value)]
     inputs = [place for place, value in enumerate(example) if isinstance(value, torch.Tensor) and place not in weights]
@@ -32,6 +30,7 @@ def compile_graph(graph: Any, example: Sequence[Any], options: Mapping[str, Any]
         )
         tensors = tuple(arguments[place] for place in inputs)
         if key not in runners:
+            _check_options(options or {})  # Dynamo would wrap an error from outside the call in one of its own.
             # The weights are kept with the runner, so that no other tensor can take their identity.
             runner = _Runner(_Bound(graph, arguments, inputs), tensors, **options or {})
             runners[key] = runner, [arguments[place] for place in weights]
@@ -41,6 +40,14 @@ def compile_graph(graph: Any, example: Sequence[Any], options: Mapping[str, Any]
         return runners[key][0](*tensors)
 
     return torch.compiler.disable(call)  # type: ignore[no-any-return]
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    if unknown := sorted(set(options) - set(_OPTIONS)):
+        raise SharkError(
+            f"The shark backend does not take {', '.join(unknown)}. It takes {', '.join(_OPTIONS)}. "
+            "For the other options, use shark.SharkRunner, whose `save_config` writes a config for this backend."
+        )
 
 
 def _is_weight(value: object) -> bool:

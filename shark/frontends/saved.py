@@ -22,7 +22,8 @@ def read(model: Path, inputs: object, dynamic_shapes: object, compiler: Compiler
             stacklevel=4,
         )
     program = program_of(executable, source)
-    return dataclasses.replace(program, example=example_for(program.signature, inputs, dynamic_shapes))
+    example = example_for(program.signature, inputs, dynamic_shapes)
+    return dataclasses.replace(program, example=example, is_rounded=bool(rounded))
 
 
 def program_of(executable: Executable, source: Source) -> Program:

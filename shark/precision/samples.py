@@ -28,11 +28,17 @@ def check_tolerance(tolerance: object, calibration_inputs: object) -> None:
 
 def read_samples(program: Program, signature: Signature, calibration_inputs: object) -> list[list[Array]]:
     """The example and the calibration inputs, each once."""
+    if program.is_rounded:
+        raise SharkError(
+            "This saved model's weights are rounded already, so its error cannot be measured. "
+            "Leave the tolerance out, or start from the original model."
+        )
     given = () if calibration_inputs is None else calibration_inputs
     if isinstance(given, Mapping | str | bytes) or framework_of(given) or not isinstance(given, Iterable):
         raise InputError("calibration_inputs must be a list, with each item laid out like the example inputs.")
-    # A file's example is made up when none was given, and says nothing of real inputs.
-    samples = [program.example] if program.reference or not given else []
+    # A file's example is zeros when none was given, and says nothing of real inputs.
+    is_made_up = not program.reference and program.example and not any(array.any() for array in program.example)
+    samples = [] if is_made_up else [program.example]
     for number, inputs in enumerate(given):
         if number == MAX_SAMPLES:
             raise InputError(f"calibration_inputs has more than {MAX_SAMPLES} items. About 16 typical ones are enough.")
@@ -40,6 +46,8 @@ def read_samples(program: Program, signature: Signature, calibration_inputs: obj
             samples.append([array.copy() for array in signature.arrays(signature.tensors(*as_arguments(inputs)))])
         except InputError as error:
             raise InputError(f"calibration_inputs[{number}]: {error}") from None
+    if not samples:
+        raise InputError("A tolerance is measured on typical inputs. Pass them as `inputs` and `calibration_inputs`.")
     return list({_digest(arrays): arrays for arrays in samples}.values())
 
 

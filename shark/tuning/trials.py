@@ -13,7 +13,7 @@ from shark import pipeline
 from shark.annotate.config import Config, Entry, Match
 from shark.bundle.cases import Case, Contest, Data, Outcome, Seeded
 from shark.errors import SharkError
-from shark.frontends import read_model
+from shark.frontends import frontend_of, read_model
 from shark.graph.matmuls import MatmulShape
 from shark.iree_utils import Compiler
 from shark.precision.choice import choose_precision
@@ -38,6 +38,8 @@ class Workshop:
         self._compiler, self._threads = compiler, threads
         self._linalg = static = pipeline.lower(self.program, compiler)
         if self.program.signature.dimensions:  # Dispatches are tuned at the example's sizes.
+            if frontend_of(model) == "saved":
+                raise SharkError("A saved model with dynamic shapes cannot be tuned. Tune the original model.")
             static = pipeline.lower(read_model(model, inputs, compiler), compiler)
         self._static, self._formats = static, Config.keyed({}, self.target)
         self._narrowed: dict[int, Entry] = {}
