@@ -78,7 +78,12 @@ class _Chooser:
         self._wide = Chosen(base, planned, pipeline.build(planned, program, compiler), 0.0)
         session = Session(self._wide.executable, device)
         ours = [outputs_of(session, arrays) for arrays in inputs]  # which also refuses a bad index
-        self._samples = Samples(inputs, [program.reference(x) for x in inputs] if program.reference else ours)
+        expected = [program.reference(arrays) for arrays in inputs] if program.reference else ours
+        if not program.reference and any(row.narrowed for row in self._wide.executable.dispatches):
+            plain = pipeline.plan(linalg, program, None, compiler.target, device.threads)
+            session = Session(pipeline.build(plain, program, compiler), device)
+            expected = [outputs_of(session, arrays) for arrays in inputs]
+        self._samples = Samples(inputs, expected)
         self._wide = self._wide._replace(error=max(map(error_of, ours, self._samples.expected)))
         self._is_few = len(inputs) < ENOUGH
         # The example comes first, and every second sample is kept back for the check.

@@ -133,3 +133,9 @@ def test_a_mix_stays_within_its_budget_and_leaves_no_room(ops, allowed):
     chosen = mix(gains, costs, allowed)
     left = allowed - sum(costs[name][key] for key, name in chosen.items())
     assert left > -1e-9 and all(cost > left - 1e-9 for key, cost in costs["int16"].items() if key not in chosen)
+
+
+def test_a_config_is_checked_against_the_f32_build_where_there_is_no_framework(write_config, tmp_path):
+    shark.SharkRunner(uneven(), SAMPLES[0]).save(path := tmp_path / "model.shark")
+    with pytest.raises(shark.VerificationError, match="tolerance is 1e-05"):
+        shark.SharkRunner(path, SAMPLES[0], "cpu", write_config(cpu_entry(match={}, precision="int8")), tolerance=1e-5)
