@@ -20,10 +20,11 @@ from shark.graph.expr import (
     tensors_read,
 )
 from shark.graph.index import Index, Var, digits_of, unravel, weighted_sum
-from shark.graph.sizes import Size, divides, quotient
+from shark.graph.sizes import Size, divides, quotient, typical
 from shark.kernels.forms import Contraction, RowProgram, form_of
 
 _MIN_CHANNELS = 8
+_MIN_FILTERS = 32  # that pay for a copy of the image
 Digits = list[tuple[Size, Size]]  # each digit's size and its stride in the old order, outermost first in the new
 
 
@@ -42,16 +43,29 @@ def channels_last(
             digits = _order_for_readers(tensor, kernels, readers.get(tensor, []), convolutions)
         if not digits:
             continue
-        old_position = weighted_sum(
-            zip(unravel(tensor.position.index, (size for size, _ in digits)), (s for _, s in digits), strict=True)
-        )
         changed = {reader: _reading(kernels[reader], tensor, digits) for reader in readers.get(tensor, ())}
-        changed[tensor] = substitute(kernels[tensor], {tensor.position: old_position})
+        changed[tensor] = substitute(kernels[tensor], {tensor.position: _old_position(tensor, digits)})
         valid = {each: value for each, value in changed.items() if value and form_of(each, value)}
         if len(valid) == len(changed):
             kernels |= valid
             reordered.add(tensor)
     return kernels
+
+
+def with_reordered_image(form: Contraction, value: Expr) -> tuple[Tensor, Expr, Expr] | None:
+    """For a convolution whose image had to keep its channels first: a copy, its expression, and `value` reading it."""
+    image, digits = form.lhs.tensor, _image_order(form)
+    moved = _reading(value, image, digits) if digits and typical(form.n.size) >= _MIN_FILTERS else None
+    if not (digits and moved) or any(node.tensor is image for node in find(Gather, moved)):
+        return None
+    copy = Tensor(image.size, image.dtype, is_bf16=image.is_bf16)
+    reads: dict[Expr, Expr] = {node: load(copy, node.offset) for node in find(Load, moved) if node.tensor is image}
+    return copy, load(image, _old_position(image, digits)), replace(moved, reads)
+
+
+def _old_position(tensor: Tensor, digits: Digits) -> Index:
+    places = unravel(tensor.position.index, (size for size, _ in digits))
+    return weighted_sum(zip(places, (stride for _, stride in digits), strict=True))
 
 
 def _better_order(
@@ -87,8 +101,13 @@ def _order_for_readers(
     form = form_of(readers[0], kernels[readers[0]])
     if not (isinstance(form, Contraction) and form.dot.serial in convolutions and form.lhs.tensor is tensor):
         return None
-    digits = digits_of(form.dot.over, [form.lhs.offset]) or []
-    if len(digits) < 2 or form.batch.size != 1:
+    return _image_order(form)
+
+
+def _image_order(form: Contraction) -> Digits | None:
+    """The order that puts last the channels of a convolution's image, or those of each group, unless they are."""
+    tensor, digits = form.lhs.tensor, digits_of(form.dot.over, [form.lhs.offset]) or []
+    if len(digits) < 2:
         return None
     (channels, step), origin = digits[0], dict.fromkeys(form.lhs.variables, Index.of(0))
     first, second = (form.lhs.offset.substitute({**origin, form.dot.over: Index.of(k)}) for k in (0, step))
@@ -98,7 +117,8 @@ def _order_for_readers(
         return None
     # Where channels are last already, the outermost digit of K is the window's, and places are far apart.
     if (
-        channels < _MIN_CHANNELS
+        plane <= 0
+        or channels < _MIN_CHANNELS
         or not 0 < within_plane.constant < _MIN_CHANNELS
         or not divides(channels * plane, tensor.size)
     ):

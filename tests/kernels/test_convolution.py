@@ -105,3 +105,11 @@ def test_windows_read_their_padding_in_place(size, stride, side):
 def test_padding_wider_than_the_window(padding):
     model = Function(lambda x: F.max_pool2d(F.pad(x.permute(0, 3, 1, 2), padding), 3, 1).permute(0, 2, 3, 1))
     assert "window" in ops(matches_torch(model, normal(1, 4, 26, 8)))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Conv2d(16, 32, 3), nn.Conv2d(16, 64, (1, 3), 2, groups=2), nn.Conv2d(16, 8, 3, padding=1, groups=2)]
+)
+def test_an_image_with_its_channels_first_is_reordered_once(layer):
+    runner = matches_torch(nn.Sequential(layer, nn.Tanh()), normal(2, 16, 9, 11), dynamic_shapes=({0: "batch"},))
+    assert ops(runner)[0] == "elementwise" and ops(runner).count("elementwise") == 1

@@ -32,6 +32,7 @@ from shark.kernels.cpu.winograd import Convolution
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
 from shark.kernels.fusion import split_k
 from shark.kernels.groups import Group, groups_of
+from shark.kernels.layout import with_reordered_image
 from shark.kernels.plan import Plan
 from shark.kernels.splice import splice
 from shark.runtime.dispatches import Dispatch
@@ -87,6 +88,12 @@ class Planner:
         elif isinstance(form, Attention):
             self._add_attention(form, group, choices)
         else:
+            is_lone_convolution = len(group.values) == 1 and group.matmuls[0].shape.is_convolution
+            if form and is_lone_convolution and (reordered := with_reordered_image(form, value)):
+                copy, copying, value = reordered
+                if isinstance(form_of(output, value), Contraction):
+                    self.steps.add_rows(cast(RowProgram, form_of(copy, copying)), copying)
+                    group = dataclasses.replace(group, values={output: value})
             self._add_matmuls(group, choices)
 
     def _record(self, shape: MatmulShape, entry: Entry, choice: Choice | None) -> None:
