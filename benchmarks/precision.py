@@ -125,9 +125,11 @@ def chart(case):
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": case}
     figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
     rows = [row for row in Comparison.load(RESULTS / f"{case}.json").rows if row.median_s]
+    # A CPU without bf16 runs that setting in f32.
+    rows = [row for row in rows if row.engine != "OpenVINO bf16" or row.error > 1e-4]
     for place, row in enumerate(sorted(rows, key=lambda row: (row.error, row.median_s))):
         point, is_peer = (row.error, row.median_s * 1e3), row.engine in PEERS
-        label = {"untuned": "shark f32"}.get(row.engine, row.engine)
+        label = {"untuned": "shark f32", "OpenVINO": "OpenVINO f32"}.get(row.engine, row.engine)
         axes.scatter(*point, color="#777" if is_peer else "#1f77b4", marker="s" if is_peer else "o")
         axes.annotate(
             label, point, xytext=(0, -14 if place % 2 else 7), textcoords="offset points", ha="center", size=9

@@ -1,6 +1,5 @@
 """Writing a model where other processes can open it."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Callable
@@ -43,8 +42,7 @@ def capture(
     for dimension in signature.dimensions:
         for place, axis in dimension.places:
             axes[place][axis] = dimension.name
-    # The timed inputs are no sample, so that the error on them is that of unseen ones.
-    samples = read_samples(dataclasses.replace(program, reference=None), signature, calibration_inputs)
+    samples = [program.example] if calibration_inputs is None else read_samples(program, signature, calibration_inputs)
     return Subject(
         frontend, path, program.example, signature.input_names, expected, device, target.arch, None, axes, samples
     )

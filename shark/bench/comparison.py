@@ -59,7 +59,7 @@ def compare(
     Args:
         model_config_path: The config of the row `tuned`. Several, by name, give a row for each in its place.
         dynamic_shapes: As for SharkRunner. The other runtimes keep the inputs' shapes, which suits them best.
-        calibration_inputs: For the engines that calibrate. The default is `inputs`.
+        calibration_inputs: Further inputs, for the engines that calibrate.
         engines: The rows. Speedups are over the first that works. The default is all that apply.
         rounds: How many turns each engine takes.
         compile_only: Only build shark's rows, for a `target` that need not be present.

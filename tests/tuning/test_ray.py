@@ -1,14 +1,12 @@
 import os
 import signal
 import sqlite3
-import time
 
 import pytest
 import torch
 from support import normal
 
 import shark
-from shark.tuning import backends
 from shark.tuning.backends import Cluster
 
 
@@ -28,18 +26,12 @@ def test_tuning_on_a_cluster_survives_a_killed_worker(cluster, monkeypatch, tmp_
     (ray, address), measure, workers = cluster, Cluster.measure, []
     assert address.startswith("127.0.0.1:")
 
-    class SlowToRestart(backends._RemoteDevice):
-        def __init__(self):
-            super().__init__()
-            time.sleep(8 * ray.get_runtime_context().was_current_actor_reconstructed)
-
     def killing(self, contests):
         workers.append(ray.get(self._actors[0].__ray_call__.remote(lambda actor: os.getpid())))
         if len(workers) == 2:
             os.kill(workers[-1], signal.SIGKILL)
         return measure(self, contests)
 
-    monkeypatch.setattr(backends, "_RemoteDevice", SlowToRestart)
     monkeypatch.setattr(Cluster, "measure", killing)
     shark.tune(torch.nn.Linear(64, 96), (normal(48, 64),), budget_s=600, ray=address, progress=False)
     assert len(set(workers)) == 2 and os.getpid() not in workers

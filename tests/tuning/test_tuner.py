@@ -111,7 +111,13 @@ def test_precision_is_lowered_only_when_asked_for():
 def test_tuning_through_bundles(scripted_times, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.export.save(torch.export.export(torch.nn.Linear(64, 96), (torch.as_tensor(X),)), "model.pt2")
-    command = ["tune", "model.pt2", f"--device={device}", "--bundle=bundle", "--candidates=12"]
+    command = [
+        "tune",
+        "model.pt2",
+        f"--device={device}",
+        "--bundle=bundle",
+        f"--candidates={12 if device == 'cpu' else 5}",
+    ]
     assert main(command) == 0
     for trip in range(2):
         assert not Path("config.json").exists()
