@@ -16,7 +16,7 @@ from shark.frontends.dimensions import resized
 from shark.frontends.saved import program_of
 from shark.iree_utils import Compiler, parse
 from shark.peak import peak_flops
-from shark.precision.choice import choose_precision
+from shark.precision.choice import Chooser
 from shark.precision.samples import check_tolerance
 from shark.program import Program
 from shark.runtime.compiled_model import CompiledModel, Runs
@@ -141,7 +141,7 @@ class SharkRunner(CompiledModel):
             planned = pipeline.plan(linalg, program, config, compiler.target, where.threads)
             executable = pipeline.build(planned, program, compiler)
         else:
-            chosen = choose_precision(program, linalg, config, compiler, where, tolerance, calibration_inputs)
+            chosen = Chooser(program, linalg, config, compiler, where, tolerance, calibration_inputs).choose()
             config, planned, executable, self.relative_error = chosen
             if chosen.error > tolerance:
                 warnings.warn(

@@ -15,7 +15,7 @@ from shark.command_line import add_flag, add_runner_flags, run_command, runner_o
 from shark.frontends import read_model
 from shark.runner import prepare
 from shark.runtime.tensors import TensorSpec
-from shark.verify import NARROWED
+from shark.verify import allowed_error
 
 
 def build(options: argparse.Namespace) -> None:
@@ -39,8 +39,7 @@ def build(options: argparse.Namespace) -> None:
                 executable = pipeline.build_without_weights(
                     planned, program, dataclasses.replace(compiler, cuda_graphs=graphs)
                 )
-            narrows = any(row.narrowed for row in executable.dispatches)
-            cases.append(Case(label, executable, NARROWED if narrows else 1e-4))
+            cases.append(Case(label, executable, allowed_error(executable.dispatches) or 1e-4))
     parameter_at = {array.ctypes.data: name for name, array in arrays.items()}
     parameters = {weight: parameter_at[array.ctypes.data] for weight, array in program.weights.items()}
     weights: dict[str, Data] = {weight: seeds[parameter] for weight, parameter in parameters.items()}

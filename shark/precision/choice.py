@@ -45,21 +45,9 @@ class _Trial:
     seconds: dict[Key, float]  # of those ops
 
 
-def choose_precision(
-    program: Program,
-    linalg: bytes,
-    base: Config | None,
-    compiler: Compiler,
-    device: Device,
-    tolerance: float,
-    calibration_inputs: object,
-    progress: Callable[[str], None] = lambda stage: None,
-) -> Chosen:
+class Chooser:
     """A `base` that narrows anything is the choice already, and is only checked."""
-    return _Chooser(program, linalg, base, compiler, device, tolerance, calibration_inputs, progress).choose()
 
-
-class _Chooser:
     def __init__(
         self,
         program: Program,
@@ -69,7 +57,7 @@ class _Chooser:
         device: Device,
         tolerance: float,
         calibration_inputs: object,
-        progress: Callable[[str], None],
+        progress: Callable[[str], None] = lambda stage: None,
     ) -> None:
         self._program, self._linalg, self._compiler, self._device = program, linalg, compiler, device
         self._tolerance, self._progress = tolerance, progress
@@ -110,7 +98,7 @@ class _Chooser:
                 f"With fewer than {ENOUGH} different inputs none can be kept back for a check, so only 16-bit formats "
                 "are tried, with a wide margin. Pass about 16 typical inputs as calibration_inputs.",
                 PrecisionWarning,
-                stacklevel=4,
+                stacklevel=3,
             )
         seconds = self._seconds(wide.executable)
         trials = self._try_formats()

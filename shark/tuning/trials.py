@@ -16,7 +16,7 @@ from shark.errors import SharkError
 from shark.frontends import frontend_of, read_model
 from shark.graph.matmuls import MatmulShape
 from shark.iree_utils import Compiler
-from shark.precision.choice import choose_precision
+from shark.precision.choice import Chooser
 from shark.runtime import cpu
 from shark.runtime.devices import Device
 from shark.runtime.executable import Executable
@@ -49,9 +49,10 @@ class Workshop:
     def choose_formats(
         self, device: Device, tolerance: float, calibration_inputs: object, progress: Callable[[str], None]
     ) -> Config | None:
-        return choose_precision(
+        chooser = Chooser(
             self.program, self._linalg, None, self._compiler, device, tolerance, calibration_inputs, progress
-        ).config
+        )
+        return chooser.choose().config
 
     def keep_formats(self, config: Config) -> None:
         """The ops that `config` narrows one by one stay so, in the untuned build too. It must come before `tasks`."""
