@@ -9,6 +9,7 @@ from torch._decomp import get_decompositions
 
 from shark.frontends import (
     torch_arithmetic,
+    torch_convolutions,
     torch_edges,
     torch_elementary,
     torch_fourier,
@@ -29,6 +30,7 @@ KEPT = {
 
 _RULE_MODULES = (
     torch_arithmetic,
+    torch_convolutions,
     torch_elementary,
     torch_fourier,
     torch_linalg,

@@ -9,7 +9,6 @@ from shark.graph.expr import (
     Dot,
     Expr,
     Gather,
-    Op,
     Position,
     Tensor,
     apply,
@@ -19,10 +18,10 @@ from shark.graph.expr import (
     tensors_read,
     through_views,
 )
-from shark.graph.index import Index, ravel, strides_of, unravel, weighted_sum
+from shark.graph.index import ravel, strides_of, unravel, weighted_sum
 from shark.graph.linalg import DTYPES, Loops, Unreadable, computed_type, constant_of, elementwise, number_of
 from shark.graph.matmuls import Matmul, shape_of
-from shark.graph.ranges import UNSIGNED_LESS
+from shark.graph.ranges import in_range
 from shark.graph.shapes import Shapes, input_sizes
 from shark.graph.sizes import Size, as_one_term, product
 from shark.iree_utils import operations, source_line
@@ -30,6 +29,8 @@ from shark.program import weight_names
 from shark.runtime.signature import Signature
 
 _RESHAPES = {"tensor.expand_shape", "tensor.collapse_shape", "tensor.reshape", "tensor.cast"}
+_MAX_PARTS = 12  # of a concatenation, each of which is an input of its kernel
+FUNCTIONS, LOOPS = ("util.func", "func.func"), ("scf.for", "scf.while")
 PURE_DIALECTS = ("linalg.", "tensor.", "arith.", "math.", "iree_linalg_ext.")
 
 
@@ -44,27 +45,34 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)  # read by returns, and by other ops with effects
 
 
-def read_graph(module: ir.Module, signature: Signature | None = None, widens: bool = False) -> Graph:
-    """Without a `signature`, dynamic sizes are unknown. `widens` is for kernels that compute bf16 in f32."""
-    reader = _Reader(module, Shapes(input_sizes(signature) if signature else {}), widens)
-    for function in operations(module, "util.func", "func.func"):
-        blocks = function.regions[0].blocks
-        # Values that cross between blocks would need an analysis of the control flow.
-        if len(blocks) == 1:
-            for op in list(blocks[0].operations):
-                reader.read(op.operation)
+def read_graph(module: ir.Module, signature: Signature | None = None, for_cpu: bool = False) -> Graph:
+    """Without a `signature`, dynamic sizes are unknown. The CPU's kernels also compute bf16, and run inside loops."""
+    reader = _Reader(module, Shapes(input_sizes(signature) if signature else {}), for_cpu)
+    for function in operations(module, *FUNCTIONS):
+        reader.read_body(function)
     graph = reader.graph
     graph.matmuls = _in_dependency_order(graph)
     return graph
 
 
+def blocks_of(module: ir.Module) -> list[ir.Block]:
+    """Those of functions and loops, outermost first."""
+    return [block for op in operations(module, *FUNCTIONS, *LOOPS) for region in op.regions for block in region.blocks]
+
+
 class _Reader:
-    def __init__(self, module: ir.Module, shapes: Shapes, widens: bool) -> None:
-        self.graph, self._shapes, self._widens = Graph(module, shapes), shapes, widens
+    def __init__(self, module: ir.Module, shapes: Shapes, for_cpu: bool) -> None:
+        self.graph, self._shapes, self._for_cpu = Graph(module, shapes), shapes, for_cpu
         self._tensors: dict[ir.Value, Tensor] = {}
         self._weights = weight_names(module)
 
-    def read(self, op: ir.Operation) -> None:
+    def read_body(self, owner: ir.Operation) -> None:
+        for region in owner.regions:
+            # Values that cross between blocks would need an analysis of the control flow.
+            for op in list(region.blocks[0].operations) if len(region.blocks) == 1 else ():
+                self._read(op.operation)
+
+    def _read(self, op: ir.Operation) -> None:
         results = [result for result in op.results if isinstance(result.type, ir.RankedTensorType)]
         self._shapes.follow(op)
         if op.name == "tensor.dim" and not any(op.result.uses):
@@ -75,6 +83,8 @@ class _Reader:
         is_pure = op.name.startswith(PURE_DIALECTS)
         if not (is_pure and results and len(results) == len(op.results)):
             self.graph.outputs += self._tensors_used(op)
+        if op.name in LOOPS and self._for_cpu:
+            self.read_body(op)
         for number, result in enumerate(results):
             tensor = self._tensor_of(result)
             self.graph.tensors.append(tensor)
@@ -95,7 +105,7 @@ class _Reader:
 
     def _definition(self, op: ir.Operation, number: int, tensor: Tensor) -> Expr:
         if op.name.startswith("linalg."):
-            loops = Loops(op, number, tensor.position, self._tensor_of, self._shapes, self._widens)
+            loops = Loops(op, number, tensor.position, self._tensor_of, self._shapes, self._for_cpu)
             serial = len(self.graph.matmuls)
             if dot := loops.product(serial, any_type=True):
                 self._add_matmul(op, loops, dot, tensor)
@@ -109,6 +119,8 @@ class _Reader:
             return constant_of(value.get_splat_value(), tensor.dtype)
         if op.name == "tensor.pad" and tensor.dtype == "f32":
             return self._padded(op, tensor)
+        if op.name == "tensor.concat" and self._joins_channels(op, tensor):
+            return self._concatenated(op, tensor)
         if op.name == "tensor.extract_slice":
             return self._slice(op, tensor)
         if not all(self._size(operand) == tensor.size for operand in op.operands):
@@ -139,13 +151,39 @@ class _Reader:
             if (place - low).is_within(0, size):
                 known.append((place - low, stride))
             else:
-                # As unsigned numbers, places before the start are past the end too.
                 shifted.append(Position("index", place - low))
-                is_before_end = Op("i1", "arith.cmpi", (shifted[-1], Position("index", Index.of(size))), UNSIGNED_LESS)
-                inside = apply("arith.andi", inside, is_before_end)
+                inside = apply("arith.andi", inside, in_range(place - low, size))
                 axes.append((size, stride))
         element = Gather("f32", self._tensor_of(op.operands[0]), weighted_sum(known), tuple(shifted), tuple(axes))
         return apply("arith.select", inside, element, constant_of(number, "f32"))
+
+    def _joins_channels(self, op: ir.Operation, tensor: Tensor) -> bool:
+        """IREE concatenates without a copy, but only in the model's order, which a convolution's result leaves."""
+        parts = [self._tensor_of(operand) for operand in op.operands]
+        return (
+            (tensor.dtype, op.attributes["dim"].value) == ("f32", 1)
+            and op.result.type.rank > 2
+            and op.result.type.shape[1] > 0
+            and 1 < len(parts) <= _MAX_PARTS
+            and all(part.size and not part.constant for part in parts)
+            and any(matmul.shape.is_convolution for matmul in self.graph.matmuls)
+        )
+
+    def _concatenated(self, op: ir.Operation, tensor: Tensor) -> Expr:
+        images, channels, *sides = self._shapes.of(op.result) or ()
+        plane = product(sides)
+        image, channel, place = unravel(tensor.position.index, (images, channels, plane))
+        value: Expr | None = None
+        start = op.result.type.shape[1]
+        for operand in reversed(list(op.operands)):
+            if (count := operand.type.shape[1]) < 0:
+                raise Unreadable
+            start -= count
+            offset, own = image * (count * plane) + place, Position("index", channel - start)
+            part = Gather("f32", self._tensor_of(operand), offset, (own,), ((count, plane),))
+            value = part if value is None else apply("arith.select", in_range(own.value, count), part, value)
+        assert value
+        return value
 
     def _size(self, value: ir.Value) -> Size:
         shape = self._shapes.of(value)
@@ -164,14 +202,15 @@ class _Reader:
 
     def _tensor_of(self, value: ir.Value) -> Tensor:
         if value not in self._tensors:
-            dtype = computed_type(value, self._widens)
+            dtype = computed_type(value, self._for_cpu)
             is_bf16 = dtype != str(value.type.element_type)
             self._tensors[value] = Tensor(self._size(value), dtype, value=value, is_bf16=is_bf16)
         return self._tensors[value]
 
     def _tensors_used(self, op: ir.Operation) -> list[Tensor]:
         """The op's operands, and what the ops in its regions take from outside."""
-        operands = (operand for inner in operations(op) for operand in inner.operands)
+        own = {result for inner in operations(op) for result in inner.results} if op.name in LOOPS else ()
+        operands = (operand for inner in operations(op) for operand in inner.operands if operand not in own)
         return list(dict.fromkeys(self._tensor_of(x) for x in operands if isinstance(x.type, ir.RankedTensorType)))
 
 

@@ -105,6 +105,10 @@ def typical(size: Size) -> int:
     return max(1, example(evaluate(size, value)))
 
 
+def spelt(*sizes: Size) -> str:
+    return "x".join(str(size) if isinstance(size, int) else "?" for size in sizes)
+
+
 def input_symbols(size: Size) -> set[Symbol]:
     symbols = {symbol for monomial, _ in terms_of(size) for symbol in monomial}
     return set().union(*({s} if s.dividend is None else input_symbols(s.dividend) for s in symbols))

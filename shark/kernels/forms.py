@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shark.graph.expr import Dot, Expr, Load, Reduce, Tensor, find, indices_in, replace, substitute, walk
 from shark.graph.index import Digit, Index, Var, digits_of, unravel, weighted_sum
 from shark.graph.matmuls import MATMUL_ROLES, split_position
-from shark.graph.sizes import divides, example, gcd, quotient
+from shark.graph.sizes import Size, divides, example, gcd, quotient, spelt
 
 _MIN_ROW = 10  # Shorter reductions are better done for many outputs at once.
 
@@ -23,9 +23,25 @@ class RowProgram:
     value: Expr
 
     @property
+    def over(self) -> Var | None:
+        """The variable that all of its reductions share."""
+        return next((node.over for node in find(Reduce, self.value)), None)
+
+    @property
     def reduces_rows(self) -> bool:
         """Whether reductions run along the row and are shared by it, as in a softmax or a norm."""
-        return any(node.over is self.column for node in find(Reduce, self.value))
+        return self.over is self.column
+
+    @property
+    def terms(self) -> Size | None:
+        """The length of a reduction that each element has to itself, as in pooling."""
+        over = self.over
+        return over.size if over and over is not self.column else None
+
+    @property
+    def dimensions(self) -> str:
+        sizes = (self.output.size, terms) if (terms := self.terms) else (self.row.size, self.column.size)
+        return spelt(*sizes)
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,12 @@ class Contraction:
     def rhs(self) -> Load:
         assert isinstance(self.dot.rhs, Load)
         return self.dot.rhs
+
+    @property
+    def is_stored_by_columns(self) -> bool:
+        origin = dict.fromkeys((self.batch, self.m, self.n), Index.of(0))
+        down, across = (self.destination.substitute({**origin, var: Index.of(1)}) for var in (self.m, self.n))
+        return down is Index.of(1) and across is not Index.of(1)
 
     @property
     def run(self) -> int | None:
@@ -126,17 +148,8 @@ def _contraction(output: Tensor, value: Expr, dot: Dot) -> Contraction | None:
         return None
     fixed = [side.tensor.constant for side in (straight.lhs, straight.rhs)]
     # Weights belong on the right, where they are packed once. Otherwise the stores should be contiguous.
-    transpose = fixed[0] if fixed[0] != fixed[1] else _is_stored_by_columns(straight)
+    transpose = fixed[0] if fixed[0] != fixed[1] else straight.is_stored_by_columns
     return _oriented(output, value, dot, transposed=True) if transpose else straight
-
-
-def _is_stored_by_columns(form: Contraction) -> bool:
-    def step(var: Var) -> object:
-        """Where the element after the first one along `var` goes."""
-        origin = dict.fromkeys((form.batch, form.m, form.n), Index.of(0))
-        return form.destination.substitute({**origin, var: Index.of(1)})
-
-    return step(form.m) is Index.of(1) and step(form.n) is not Index.of(1)
 
 
 def _oriented(output: Tensor, value: Expr, dot: Dot, transposed: bool) -> Contraction | None:

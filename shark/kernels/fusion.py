@@ -22,6 +22,7 @@ from shark.graph.expr import (
 )
 from shark.graph.index import Var
 from shark.graph.linalg import DTYPES
+from shark.graph.ranges import is_concatenation
 from shark.graph.read import Graph
 from shark.graph.sizes import at_most, divides, quotient, typical
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
@@ -43,13 +44,12 @@ def fuse(graph: Graph, keeps_together: Callable[[Attention], bool], reorders: bo
     for tensor in list(fusion.kernels):
         if tensor in fusion.kernels:
             fusion.join_attention(tensor, keeps_together)
-    # A plain copy or fill gains nothing here, so IREE keeps it.
-    copies = [value for value in fusion.kernels.values() if isinstance(value, Load | Const)]
-    kernels = {
-        tensor: value for tensor, value in reversed(fusion.kernels.items()) if not isinstance(value, Load | Const)
-    }
-    convolutions = {matmul.serial for matmul in graph.matmuls if reorders and matmul.shape.is_convolution}
-    return channels_last(kernels, fusion.read_by_iree | set(tensors_read(*copies)), convolutions)
+    copies = {t: value for t, value in fusion.kernels.items() if fusion.is_plain_copy(t, value)}
+    kernels = {tensor: value for tensor, value in reversed(fusion.kernels.items()) if tensor not in copies}
+    if not reorders:
+        return kernels
+    convolutions = {matmul.serial for matmul in graph.matmuls if matmul.shape.is_convolution}
+    return channels_last(kernels, fusion.read_by_iree | set(tensors_read(*copies.values())), convolutions)
 
 
 class _Fusion:
@@ -63,7 +63,9 @@ class _Fusion:
     def place(self, tensor: Tensor) -> None:
         readers, definition = self._readers[tensor], tensor.definition
         has_one_reader = len(readers) == 1 and tensor not in self.read_by_iree
-        if definition and (tensor in self._repeatable or (has_one_reader and not tensor.constant)):
+        # Only a kernel of its own can read each part of a concatenation in whole vectors.
+        is_inlined = has_one_reader and definition and not (tensor.constant or is_concatenation(definition))
+        if definition and (tensor in self._repeatable or is_inlined):
             for reader in list(readers):
                 if fused := self._absorbed(reader, tensor, definition):
                     self._define(reader, fused)
@@ -76,6 +78,13 @@ class _Fusion:
             self.read_by_iree.update(
                 tensors_read(definition) if definition else self._graph.opaque_inputs.get(tensor, ())
             )
+
+    def is_plain_copy(self, tensor: Tensor, value: Expr) -> bool:
+        """IREE keeps these. A shuffle between two kernels is not one, since it would fix the order of both."""
+        if not isinstance(value, Load):
+            return isinstance(value, Const)
+        is_shuffle = value.offset.stride(tensor.position) is None and value.tensor in self.kernels
+        return tensor in self.read_by_iree or not is_shuffle
 
     def join_attention(self, output: Tensor, keeps_together: Callable[[Attention], bool]) -> None:
         value = self.kernels[output]

@@ -50,6 +50,7 @@ def groups_of(
         if isinstance(form, Contraction) and not form.transposed and may_join(form):
             shape = matmuls[form.dot.serial].shape
             key = (
+                output.value.owner.operation.block,
                 shape.is_convolution,
                 form.lhs,
                 form.dot.over,

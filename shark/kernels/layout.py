@@ -3,13 +3,15 @@
 Kernels address a tensor only by flat offsets, so a new order is a substitution in its writer and its readers.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import dropwhile, takewhile
 
 from shark.graph.expr import (
     Dot,
     Expr,
     Gather,
     Load,
+    Position,
     Reduce,
     Tensor,
     find,
@@ -19,7 +21,7 @@ from shark.graph.expr import (
     substitute,
     tensors_read,
 )
-from shark.graph.index import Index, Var, digits_of, unravel, weighted_sum
+from shark.graph.index import Digit, Index, Var, digits_of, unravel, weighted_sum
 from shark.graph.sizes import Size, divides, quotient, typical
 from shark.kernels.forms import Contraction, RowProgram, form_of
 
@@ -38,12 +40,18 @@ def channels_last(
         for tensor in tensors_read(value):
             readers.setdefault(tensor, []).append(reader)
     for tensor in list(kernels):
-        digits = None if tensor in fixed else _better_order(tensor, kernels[tensor], reordered, convolutions)
-        if not digits and tensor not in fixed:
-            digits = _order_for_readers(tensor, kernels, readers.get(tensor, []), convolutions)
+        if tensor in fixed:
+            continue
+        own_readers = readers.get(tensor, [])
+        is_image = any(dot.serial in convolutions for dot in find(Dot, kernels[tensor])) or _becomes_an_image(
+            tensor, kernels, own_readers
+        )
+        digits = _better_order(tensor, kernels[tensor], reordered, is_image) or _order_for_readers(
+            tensor, kernels, own_readers, convolutions
+        )
         if not digits:
             continue
-        changed = {reader: _reading(kernels[reader], tensor, digits) for reader in readers.get(tensor, ())}
+        changed = {reader: _reading(kernels[reader], tensor, digits) for reader in own_readers}
         changed[tensor] = substitute(kernels[tensor], {tensor.position: _old_position(tensor, digits)})
         valid = {each: value for each, value in changed.items() if value and form_of(each, value)}
         if len(valid) == len(changed):
@@ -68,28 +76,53 @@ def _old_position(tensor: Tensor, digits: Digits) -> Index:
     return weighted_sum(zip(places, (stride for _, stride in digits), strict=True))
 
 
-def _better_order(
-    tensor: Tensor, value: Expr, reordered: Collection[Tensor], convolutions: Collection[int]
-) -> Digits | None:
+def _becomes_an_image(tensor: Tensor, kernels: Mapping[Tensor, Expr], readers: list[Tensor]) -> bool:
+    """Whether the model puts a matmul's channels first for a padding or a window, and not for another matmul."""
+    if not find(Dot, kernels[tensor]) or any(find(Dot, kernels[reader]) for reader in readers):
+        return False
+    form = form_of(tensor, kernels[tensor])
+    return isinstance(form, Contraction) and form.is_stored_by_columns
+
+
+def _better_order(tensor: Tensor, value: Expr, reordered: Collection[Tensor], is_image: bool) -> Digits | None:
     """The digits of the tensor's position, with those that vectors should run along moved to the end."""
     dots: list[Dot] = find(Dot, value)
     sources = [node for node in find(Load | Gather, value) if node.tensor in reordered]
-    if not (sources or any(dot.serial in convolutions for dot in dots)):
+    if not (sources or is_image):
         return None
-    form, digits = form_of(tensor, value), digits_of(tensor.position, indices_in(value))
+    form, digits = form_of(tensor, value), digits_of(tensor.position, _innermost(indices_in(value), tensor.position))
     if digits is None:
         return None
     variables = [Var(f"d{number}", size) for number, (size, _) in enumerate(digits)]
     in_digits = {tensor.position: weighted_sum((var.index, s) for var, (_, s) in zip(variables, digits, strict=True))}
     if isinstance(form, Contraction):
         lhs, rhs = (substitute(side, in_digits).variables for side in dots[0].operands[:: -1 if form.transposed else 1])
-        is_inner = [(var in rhs, var in rhs and var not in lhs) for var in variables]
+        # After a pixel shuffle, the weights' later digits are places in the image, and stay among those.
+        channels = set(takewhile(rhs.__contains__, dropwhile(lambda var: var not in rhs, variables)))
+        is_inner = [(var in channels, var in channels and var not in lhs) for var in variables]
     elif isinstance(form, RowProgram) and not form.reduces_rows:
-        is_inner = [(sources[0].offset.substitute(in_digits).stride(var) == 1, False) for var in variables]
+        offset = _whole_offset(sources[0]).substitute(in_digits)
+        is_inner = [(offset.stride(var) == 1, False) for var in variables]
     else:
         return None
     ordered = [digit for _, digit in sorted(zip(is_inner, digits, strict=True), key=lambda pair: pair[0])]
     return ordered if ordered != digits else None
+
+
+def _innermost(indices: Iterable[Index], position: Var) -> Iterator[Index]:
+    """The digits of `position` itself, also from inside others, such as those of a cropped pixel shuffle."""
+    for index in indices:
+        for atom, _ in index.terms:
+            if isinstance(atom, Digit):
+                yield from (
+                    [Index(((atom, 1),), 0)] if atom.base is position.index else _innermost([atom.base], position)
+                )
+
+
+def _whole_offset(access: Load | Gather) -> Index:
+    """With the coordinates that do not come from data."""
+    pairs = zip(access.coordinates, access.axes, strict=True) if isinstance(access, Gather) else ()
+    return access.offset + weighted_sum((each.value, axis[1]) for each, axis in pairs if isinstance(each, Position))
 
 
 def _order_for_readers(

@@ -1,11 +1,11 @@
 """Putting generated kernels into a module, in place of the ops that they compute."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from iree.compiler import ir
 
 from shark.graph.expr import Tensor
-from shark.graph.read import PURE_DIALECTS, Graph
+from shark.graph.read import FUNCTIONS, LOOPS, PURE_DIALECTS, Graph, blocks_of
 from shark.graph.shapes import Shapes
 from shark.graph.sizes import Size
 from shark.iree_utils import operations
@@ -59,8 +59,18 @@ def _anchors(kernels: Sequence[Kernel]) -> list[ir.Operation]:
     for kernel in reversed(kernels):
         first = kernel.outputs[0]
         anchors.append(needed_by[first] if first.value is None else first.value.owner.operation)
-        needed_by |= dict.fromkeys(kernel.inputs, anchors[-1])
+        for tensor in (each for each in kernel.inputs if each.value is None and not each.weight):
+            # What is also needed after a loop must be made before it.
+            later = [op.block for op in _enclosing(needed_by.get(tensor, anchors[-1]))]
+            needed_by[tensor] = next(op for op in _enclosing(anchors[-1]) if op.block in later)
     return anchors[::-1]
+
+
+def _enclosing(op: ir.Operation) -> Iterator[ir.Operation]:
+    """`op`, and the loops around it, from the inside out."""
+    yield op
+    if op.parent.name in LOOPS:
+        yield from _enclosing(op.parent)
 
 
 def _type_of(tensor: Tensor) -> ir.Type:
@@ -99,8 +109,11 @@ def move_before(value: ir.Value, anchor: ir.Operation) -> None:
     if isinstance(value, ir.BlockArgument):
         return
     op = value.owner.operation
-    is_in_function_body = op.parent.name.endswith(".func")
-    if is_in_function_body and (op.block != anchor.block or anchor.is_before_in_block(op)):
+    if op.parent.name not in (*FUNCTIONS, *LOOPS):
+        return
+    beside = next((each for each in _enclosing(anchor) if each.block == op.block), None)
+    if beside is None or beside.is_before_in_block(op):
+        anchor = anchor if beside is None else beside
         for inner in operations(op):
             for operand in inner.operands:
                 move_before(operand, anchor)
@@ -109,12 +122,11 @@ def move_before(value: ir.Value, anchor: ir.Operation) -> None:
 
 def erase_unused(module: ir.Module) -> None:
     """IREE would keep the replaced ops that hold assertions, and would load the weights that nothing reads."""
-    for function in operations(module, "util.func", "func.func"):
-        for block in function.regions[0].blocks:
-            for op in reversed([op.operation for op in block.operations]):
-                is_pure = op.name.startswith(PURE_DIALECTS) or op.name == "util.global.load"
-                if is_pure and len(op.results) and not any(next(iter(r.uses), None) for r in op.results):
-                    op.erase()
+    for block in reversed(blocks_of(module)):
+        for op in reversed([op.operation for op in block.operations]):
+            is_pure = op.name.startswith(PURE_DIALECTS) or op.name == "util.global.load"
+            if is_pure and len(op.results) and not any(next(iter(r.uses), None) for r in op.results):
+                op.erase()
     accesses = operations(module, "util.global.load", "util.global.store", "util.global.address")
     used = {op.attributes["global"].value for op in accesses}
     for variable in operations(module, "util.global"):

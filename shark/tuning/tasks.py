@@ -12,7 +12,7 @@ from shark.bundle.cases import Data, Seeded
 from shark.frontends.mlir_types import tensor_spec
 from shark.graph.expr import Op, find, tensors_read
 from shark.graph.matmuls import MatmulShape
-from shark.graph.read import Graph, read_graph
+from shark.graph.read import FUNCTIONS, Graph, blocks_of, read_graph
 from shark.graph.sizes import example
 from shark.iree_utils import operations, parse, serialize
 from shark.kernels.cpu.methods import winograd_for
@@ -60,7 +60,7 @@ class Task:
 def find_tasks(linalg: bytes, target: Target, narrowed: Mapping[int, Entry] = {}) -> list[Task]:
     """`narrowed` has the entries that give single ops a precision, by index."""
     places: dict[tuple[tuple[MatmulShape, ...], tuple[Precision | None, ...]], list[int]] = {}
-    graph = read_graph(parse(linalg), widens=isinstance(target, CpuTarget))
+    graph = read_graph(parse(linalg), for_cpu=isinstance(target, CpuTarget))
     groups, numbers = _groups(graph, target), {value: number for number, value in enumerate(_values(graph.module))}
     for place, group in enumerate(groups):
         joint = group.joint_shape
@@ -127,9 +127,11 @@ def _epilogue(group: Group) -> tuple[str, ...]:
 
 def _values(module: ir.Module) -> list[ir.Value]:
     """Every value of every function, in an order that is the same in each copy of the module."""
-    blocks = [block for f in operations(module, "util.func", "func.func") for block in f.regions[0].blocks]
     return [
-        v for block in blocks for values in (block.arguments, *(op.results for op in block.operations)) for v in values
+        value
+        for block in blocks_of(module)
+        for values in (block.arguments, *(op.results for op in block.operations))
+        for value in values
     ]
 
 
@@ -144,7 +146,7 @@ def _cut_out(
     module = parse(linalg)
     copies = _values(module)
     outputs, leaves = ([copies[numbers[value]] for value in values] for values in (outputs, leaves))
-    old_functions = list(operations(module, "util.func", "func.func"))
+    old_functions = list(operations(module, *FUNCTIONS))
     with module.context, ir.Location.unknown():
         function_type = ir.FunctionType.get([leaf.type for leaf in leaves], [output.type for output in outputs])
         attributes = {"sym_name": ir.StringAttr.get("trial"), "function_type": ir.TypeAttr.get(function_type)}

@@ -104,3 +104,23 @@ def test_xla_starts_without_a_word(monkeypatch):
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stderr.endswith("imported\nbuilt\n")
+
+
+def test_a_loop_runs_generated_kernels_and_shares_operands_with_what_follows():
+    weight = tf.constant(normal(12, 12) / 4)
+
+    @tf.function
+    def function(x, other, steps):
+        scaled = x * 0.5
+
+        def step(count, state):
+            return count + 1, tf.tanh(state @ other + scaled @ weight)
+
+        state = tf.while_loop(lambda count, _: count < steps, step, (0, x))[1]
+        return state @ other, scaled @ tf.transpose(weight)
+
+    inputs = normal(5, 12), normal(12, 12, seed=1) / 4
+    runner = shark.SharkRunner(function, (*inputs, np.int32(3)))
+    assert sum(row.matmuls for row in runner.dispatches if row.source == "untuned") == 4
+    for steps in (np.int32(0), np.int32(4)):
+        assert_close(runner(*inputs, steps), function(*inputs, steps))

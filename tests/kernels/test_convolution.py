@@ -113,3 +113,51 @@ def test_padding_wider_than_the_window(padding):
 def test_an_image_with_its_channels_first_is_reordered_once(layer):
     runner = matches_torch(nn.Sequential(layer, nn.Tanh()), normal(2, 16, 9, 11), dynamic_shapes=({0: "batch"},))
     assert ops(runner)[0] == "elementwise" and ops(runner).count("elementwise") == 1
+
+
+def test_winograd_keeps_nan_and_infinity_to_the_windows_that_read_them():
+    torch.manual_seed(0)
+    model, image = nn.Sequential(nn.Conv2d(32, 35, 3, padding=1)), normal(2, 32, 14, 15)
+    image[0, 3, 5, 6], image[1, 0, 13, 14], image[1, 7, 0, 4] = np.nan, np.inf, -np.inf
+    assert "winograd output" in ops(matches_torch(model, image))
+
+
+@settings(max_examples=5)
+@given(st.data(), st.sampled_from([1, 2]))
+def test_transposed_convolutions_compute_no_zeros(data, dimensions):
+    def sizes(low, high):
+        return [data.draw(st.integers(low, high)) for _ in range(dimensions)]
+
+    torch.manual_seed(0)
+    kernel, stride, padding, x = sizes(1, 5), sizes(2, 3), sizes(0, 1), normal(2, 9, *sizes(4, 7))
+    layer = getattr(nn, f"ConvTranspose{dimensions}d")(9, 16, kernel, stride, padding, sizes(0, 1))
+    runner = matches_torch(nn.Sequential(layer, nn.ReLU()), x, dynamic_shapes=({0: "batch"},))
+    (row,) = (row for row in runner.dispatches if row.matmuls)
+    assert row.shape.endswith(f"x{9 * np.prod(-(-np.array(kernel) // stride))}")
+
+
+class Skips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.down, self.up = nn.Conv2d(3, 12, 1), nn.Conv2d(12, 16, 2, 2), nn.ConvTranspose2d(16, 9, 2, 2)
+        self.norm, self.last = nn.GroupNorm(3, 33), nn.Conv2d(33, 5, 3, padding=1)
+        nn.init.normal_(self.norm.weight), nn.init.normal_(self.norm.bias)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(self.norm(torch.cat([self.up(self.down(x)), x, x.tanh()], 1) + 30))
+
+
+@pytest.mark.parametrize("axes", [None, ({0: "batch"},)])
+def test_channels_stay_last_through_concatenation_and_group_norm(axes):
+    runner = matches_torch(Skips(), normal(2, 3, 6, 10), tolerance=1e-4, dynamic_shapes=axes)
+    assert {row.source for row in runner.dispatches} == {"untuned"}
+    assert f"{'?' if axes else 120}x33" in [row.shape for row in runner.dispatches]
+
+
+def test_tokens_that_become_an_image_keep_their_channels_last():
+    def mix(x, weight, filters):
+        return F.conv2d((x @ weight).mT.reshape(1, 24, 6, 7), filters, padding=1, groups=24).flatten(2).mT
+
+    model = Function(mix, normal(8, 24), normal(24, 1, 3, 3))
+    assert ops(matches_torch(model, normal(1, 42, 8))) == ["matmul", "window"]

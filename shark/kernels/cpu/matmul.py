@@ -149,11 +149,16 @@ def matmul_kernel(
 
             return multiply(builder, sums, lhs, panels, start + before * columns, length, unroll, prefetch, streams)
 
-        zeros = zero_sums(builder, len(rows), panels)
-        sums = choose(
-            builder, depth_block, lambda: zeros, lambda: [builder.load(waiting, p, target.lanes) for p in places], zeros
-        )
-        sums = fold(builder, depth // form.run if form.run else 1, sums, add_run)
+        own = fold(builder, depth // form.run if form.run else 1, zero_sums(builder, len(rows), panels), add_run)
+
+        def with_waiting() -> list[Value]:
+            """Each block of K is summed apart, so that rounding errors grow slowly."""
+            add = "arith.addi" if panels.format.is_integer else "arith.addf"
+            return [
+                builder.op(add, x, builder.load(waiting, p, target.lanes)) for p, x in zip(places, own, strict=True)
+            ]
+
+        sums = choose(builder, depth_block, lambda: own, with_waiting, own)
         for _ in within(builder, depth_block, 0, depth_blocks - 1):
             for place, total in zip(places, sums, strict=True):
                 builder.store(total, waiting, place)

@@ -73,7 +73,7 @@ def _rhs(form: Contraction) -> Operand:
 
 class Planner:
     def __init__(self, target: CpuTarget, threads: int, packed: Mapping[str, Packing]) -> None:
-        self._columns = {(each.parts, each.precision): each.columns for each in packed.values()}
+        self._columns = {(each.parts, each.precision, each.winograd): each.columns for each in packed.values()}
         self.steps = Steps(target)
         self.plan = self.steps.plan
         self._target, self._threads = target, threads
@@ -117,7 +117,9 @@ class Planner:
             self.steps.add_step(winograd.image_kernel(self._target), group.matmuls[0].shape.dimensions)
             forms = [winograd.product]
         first = forms[0]
-        tiles = self._matmul_tiles(choice, forms, operands, format, notes)
+        parts_packed = tuple(filter(None, (each.as_matrices() for each in operands)))
+        columns = self._columns.get((parts_packed, format.name, winograd.tile if winograd else 0))
+        tiles = self._matmul_tiles(choice, forms, format, columns, notes)
         panels = self.steps.pack(operands, tiles.columns, format, winograd)
         shape = group.joint_shape or group.matmuls[0].shape
         row = _row(shape, tiles, group, choices, notes, [format], parts)
@@ -136,20 +138,21 @@ class Planner:
         self._last_read = panels, backwards
         self.steps.add_kernel(matmul_kernel(forms, panels, tiles, self._target, backwards), row)
         if winograd:
-            self.steps.add_step(winograd.output_kernel(self._target), shape.dimensions)
+            plain = self.steps.in_rows(operands[0]) if format is F32 else None
+            self.steps.add_step(winograd.output_kernel(self._target, plain), shape.dimensions)
         for output, value in sums.items():
             self.steps.add_rows(cast(RowProgram, form_of(output, value)), value)
 
     def _matmul_tiles(
-        self, choice: Choice | None, forms: list[Contraction], operands: list[Operand], format: Format, notes: list[str]
+        self, choice: Choice | None, forms: list[Contraction], format: Format, columns: int | None, notes: list[str]
     ) -> Tiles:
+        """`columns` is the width of the panels that an earlier build has the weights in."""
         first = forms[0]
         problem = Problem.of(first.batch.size, first.m.size, [f.n.size for f in forms], first.dot.over.size, format)
         tiles = self._tiles(choice, problem, notes, first.transposed)
-        columns = self._columns.get((tuple(filter(None, (each.as_matrices() for each in operands))), format.name))
-        if columns and not (choice and choice.entry.vector_tile_sizes):
-            registers = best_register_tiles(problem, self._target, columns)[0]
-            tiles = untuned_tiles(problem, self._target, self._threads, registers)
+        fitting = best_register_tiles(problem, self._target, columns) if columns else []
+        if fitting and not (choice and choice.entry.vector_tile_sizes):
+            tiles = untuned_tiles(problem, self._target, self._threads, fitting[0])
         if first.run and format.group == 1 and tiles.k % first.run:
             tiles = within_scratch(dataclasses.replace(tiles, k=max(1, tiles.k // first.run) * first.run), problem)
             notes += [f"K tile rounded to whole runs of {first.run}"] * bool(

@@ -4,8 +4,23 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from shark.graph.expr import IDENTITIES, Expr, Load, Op, Reduce, Tensor, apply, const, find, load, replace, walk
+from shark.graph.expr import (
+    IDENTITIES,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    Tensor,
+    apply,
+    const,
+    find,
+    load,
+    replace,
+    substitute,
+    walk,
+)
 from shark.graph.index import Index, Var
+from shark.graph.ranges import settled, stretches
 from shark.graph.sizes import ceil_div, largest, typical
 from shark.kernels import vector_math
 from shark.kernels.cpu.builder import Builder, Value
@@ -19,6 +34,7 @@ from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
 INTERLEAVE = 4
 ELEMENTS_PER_WORK_GROUP = 8192
 MAX_SAVED_ROWS = 4
+_MAX_CUT_ROW = 1 << 18  # Such a row is not shared between threads.
 
 
 def row_kernel(
@@ -30,11 +46,13 @@ def row_kernel(
     """`after_row` gets each whole row while it is still in the first-level cache, to write `more_outputs` from."""
     builder = Builder(target, [form.output, *more_outputs])
     row, column, value = form.row, form.column, vector_math.lower(form.value)
-    over = next((node.over for node in find(Reduce, value)), None)
+    over = form.over
+    parts = stretches(value, column) if over is None and isinstance(column.size, int) else []
+    is_cut = len(parts) > 1 and typical(column.size) <= _MAX_CUT_ROW
     is_whole_rows = over is not None and (form.reduces_rows or column.size == 1)
     depth = typical(over.size) if over and not form.reduces_rows else 1
     step = target.lanes * INTERLEAVE
-    width = None if is_whole_rows or after_row else max(1, ELEMENTS_PER_WORK_GROUP // depth // step) * step
+    width = None if is_whole_rows or after_row or is_cut else max(1, ELEMENTS_PER_WORK_GROUP // depth // step) * step
     height = max(1, ELEMENTS_PER_WORK_GROUP // (min(typical(column.size), width or 1 << 62) * depth))
     column_block = builder.work_group(ceil_div(column.size, width) if width else 1)
     first_row, rows = block(builder, builder.work_group(ceil_div(row.size, height)), height, row.size)
@@ -50,7 +68,10 @@ def row_kernel(
             point = point.at(column, Index.of(0)) if column.size == 1 else point
             value = run_reductions(builder, point, value, new_row)
         destination = load(form.output, row.index * column.size + column.index)
-        write_row(builder, point, value, column, destination, column_block, width)
+        if is_cut:
+            _write_in_parts(builder, point, value, column, destination, parts)
+        else:
+            write_row(builder, point, value, column, destination, column_block, width)
         if after_row:
             after_row(builder, point, destination)
     return builder.finish("rows" if over else "elementwise")
@@ -65,6 +86,17 @@ def write_row(
         points = [point.across(column, piece) for piece in span]
         for each, result in zip(points, evaluate(builder, points, value), strict=True):
             store(builder, each, result, destination.tensor, destination.offset)
+
+
+def _write_in_parts(
+    builder: Builder, point: Point, value: Expr, column: Var, destination: Load, parts: Sequence[range]
+) -> None:
+    """Within each part, a padding or a concatenation needs no test, and reads whole vectors."""
+    for part in parts:
+        inside = Var("part", len(part))
+        shift = {column: inside.index + part.start}
+        shifted = load(destination.tensor, destination.offset.substitute(shift))
+        write_row(builder, point, settled(substitute(value, shift)), inside, shifted, Index.of(0), None)
 
 
 def run_reductions(

@@ -3,9 +3,9 @@
 import dataclasses
 import hashlib
 
-from shark.graph.expr import Expr, Load, Reduce, Tensor, find, load, replace
+from shark.graph.expr import Expr, Load, Tensor, find, load, replace
 from shark.graph.index import Var
-from shark.graph.sizes import Size, typical
+from shark.graph.sizes import spelt, typical
 from shark.kernels.cpu.dots import limits_pairs
 from shark.kernels.cpu.narrowing import NarrowRows, left_rows, narrow_kernel, narrowing_row_kernel
 from shark.kernels.cpu.packing import Operand, Panels, pack_kernel
@@ -19,10 +19,6 @@ from shark.runtime.dispatches import Dispatch
 from shark.runtime.formats import F32, Format
 from shark.runtime.packing import Packing
 from shark.targets import CpuTarget
-
-
-def _spelt(*sizes: Size) -> str:
-    return "x".join(str(size) if isinstance(size, int) else "?" for size in sizes)
 
 
 class Steps:
@@ -51,12 +47,11 @@ class Steps:
         self.add_kernel(kernel, Dispatch(kernel.name.replace("_", " "), shape, "untuned"))
 
     def add_rows(self, form: RowProgram, value: Expr) -> None:
-        length = next((node.over.size for node in find(Reduce, form.value) if not form.reduces_rows), None)
+        length, shape = form.terms, form.dimensions
         window = Window.of(form.output, value, self._stored) if length else None
         self._stored[form.output] = value
         if not length:
             self._row_programs[form.output] = len(self.kernels), form
-        shape = _spelt(form.output.size, length) if length else _spelt(form.row.size, form.column.size)
         if window:
             window = dataclasses.replace(window, form=self._with_packed_filters(window.form))
             self.add_step(window_kernel(window, self._target), shape)
@@ -65,13 +60,18 @@ class Steps:
 
     def _with_packed_filters(self, form: RowProgram) -> RowProgram:
         """A depthwise filter comes channel by channel, and vectors need it tap by tap."""
-        (taps,), channel, packed = {node.over for node in find(Reduce, form.value)}, form.column, dict[Expr, Expr]()
+        taps, channel, packed = form.over, form.column, dict[Expr, Expr]()
+        assert taps
         for node in find(Load, form.value):
             operand = Operand(node, Var("b", 1), taps, channel)
             if node.variables == {taps, channel} and node.offset.stride(channel) != 1 and operand.as_matrices():
-                panels = self.pack([operand], typical(channel.size), F32)
-                packed[node] = load(panels.tensor, taps.index * channel.size + channel.index)
+                packed[node] = self.in_rows(operand)
         return dataclasses.replace(form, value=replace(form.value, packed))
+
+    def in_rows(self, operand: Operand) -> Load:
+        """A weight as one plain K x N matrix."""
+        panels = self.pack([operand], typical(operand.n.size), F32)
+        return load(panels.tensor, operand.k.index * operand.n.size + operand.n.index)
 
     def pack(self, operands: list[Operand], columns: int, format: Format, winograd: Winograd | None = None) -> Panels:
         tile = winograd.tile if winograd else 0
@@ -86,7 +86,7 @@ class Steps:
                 panels.tensor.weight = f"packed_{hashlib.sha256(repr(packing).encode()).hexdigest()[:16]}"
                 self.plan.packings[panels.tensor.weight] = packing
             else:
-                shape = f"{_spelt(batches)} x {_spelt(k, operands[0].n.size)}".removeprefix("1 x ")
+                shape = f"{spelt(batches)} x {spelt(k, operands[0].n.size)}".removeprefix("1 x ")
                 self.add_step(pack_kernel(operands[0], panels, self._target), shape)
         return self._panels[key]
 
@@ -101,5 +101,5 @@ class Steps:
                 del self._row_programs[producer.output]
                 self.kernels[place] = narrowing_row_kernel(producer, rows, self._target), self.kernels[place][1]
             else:
-                self.add_step(narrow_kernel(form, rows, self._target), _spelt(form.m.size, k.size))
+                self.add_step(narrow_kernel(form, rows, self._target), spelt(form.m.size, k.size))
         return self._narrow_rows[key]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shark.graph.expr import Dot, Load, Tensor, const, load, replace
+from shark.graph.expr import Dot, Load, Reduce, Tensor, apply, const, load, replace
 from shark.graph.index import Index, Var, digits_of, ravel, unravel
 from shark.graph.sizes import Size, ceil_div, quotient
 from shark.kernels import vector_math
@@ -121,7 +121,8 @@ class Winograd:
                     )
         return builder.finish("winograd_image")
 
-    def output_kernel(self, target: CpuTarget) -> Kernel:
+    def output_kernel(self, target: CpuTarget, weights: Load | None) -> Kernel:
+        """The transforms spread a NaN or an infinity over the tile. With the plain `weights`, it is computed again."""
         convolution, product, tile, form = self._convolution, self.product, self.tile, self._convolution.form
         builder, filters = Builder(target, [form.output]), convolution.filters
         waiting = builder.scratch(tile * tile * filters)
@@ -132,8 +133,13 @@ class Winograd:
         for patch, (image, top, left) in self._patches(builder, filters):
             for (piece,) in spans(builder, Index.of(0), None, filters, target.lanes):
                 point = Point({product.m: patch}).across(form.n, piece)
+                total = builder.constant(const(0))
                 for place, value in enumerate(_both_ways(builder, point, transforms(tile).output, sums)):
                     store(builder, point, value, waiting, form.n.index + place * filters)
+                    total = builder.op("arith.addf", total, value)
+                if weights:
+                    for _ in _unless_finite(builder, total):
+                        self._compute_directly(builder, point, (image, top, left), weights, waiting)
             (_, height), (_, width) = (
                 block(builder, top, tile, convolution.height),
                 block(builder, left, tile, convolution.width),
@@ -143,11 +149,26 @@ class Winograd:
                     y = builder.variable(builder.index(top * tile + down), convolution.height)
                     x = builder.variable(builder.index(left * tile + right), convolution.width)
                     m = ravel([image, y, x], [convolution.images, convolution.height, convolution.width])
-                    total = load(waiting, (down * tile + right) * filters + form.n.index)
-                    tail = vector_math.lower(replace(form.value, {form.dot: total}))
+                    result = load(waiting, (down * tile + right) * filters + form.n.index)
+                    tail = vector_math.lower(replace(form.value, {form.dot: result}))
                     point = Point({form.batch: Index.of(0), form.m: m})
                     write_row(builder, point, tail, form.n, load(form.output, form.destination), Index.of(0), None)
         return builder.finish("winograd_output")
+
+    def _compute_directly(
+        self, builder: Builder, point: Point, patch: Sequence[Index], weights: Load, results: Tensor
+    ) -> None:
+        convolution, form, tile = self._convolution, self._convolution.form, self.tile
+        (image, top, left), sides = patch, [convolution.images, convolution.height, convolution.width]
+        total = Reduce("f32", "arith.addf", form.dot.over, apply("arith.mulf", form.lhs, weights))
+        for down in loop(builder, tile):
+            y = builder.least(top * tile + down, Index.of(convolution.height - 1), convolution.height)
+            xs = [
+                builder.least(left * tile + x, Index.of(convolution.width - 1), convolution.width) for x in range(tile)
+            ]
+            points = [point.at(form.batch, Index.of(0)).at(form.m, ravel([image, y, x], sides)) for x in xs]
+            for right, value in enumerate(evaluate(builder, points, total)):
+                store(builder, point, value, results, (down * tile + right) * convolution.filters + form.n.index)
 
     def _patches(self, builder: Builder, channels: int) -> Iterator[tuple[Index, list[Index]]]:
         """Each patch of this work group: its number, and its image, row and column."""
@@ -156,6 +177,13 @@ class Winograd:
         for step in loop(builder, count):
             places = unravel(first + step, self._grid)
             yield first + step, [builder.variable(builder.index(p), n) for p, n in zip(places, self._grid, strict=True)]
+
+
+def _unless_finite(builder: Builder, vector: Value) -> Iterator[None]:
+    zero_or_nan = builder.op("arith.subf", vector, vector)
+    is_nan = builder.op("arith.cmpf", zero_or_nan, zero_or_nan, dtype="i1", attributes="predicate = 14")
+    with builder.scope(f"scf.if {builder.across_lanes('arith.ori', is_nan).name}"):
+        yield
 
 
 def _both_ways(builder: Builder, point: Point, matrix: Array, square: Sequence[Load]) -> Iterator[Value]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from shark.annotate.assign import Assignment, Choice
-from shark.graph.expr import Reduce, find, tensors_read
+from shark.graph.expr import tensors_read
 from shark.graph.matmuls import Matmul, MatmulShape
 from shark.graph.read import Graph
 from shark.graph.sizes import example
@@ -97,10 +97,12 @@ class TritonPlanner:
 
     def _add_rows(self, form: RowProgram) -> None:
         kernel = row_kernel(form)
-        length = next((node.over.size for node in find(Reduce, form.value) if not form.reduces_rows), None)
-        shape = f"{form.output.size}x{length}" if length else f"{form.row.size}x{form.column.size}"
         threads = (kernel.warps * WARP, 1, 1)
-        self._add(Launch(kernel, Dispatch(kernel.name, shape, "untuned", pipeline=PIPELINE, work_group_sizes=threads)))
+        self._add(
+            Launch(
+                kernel, Dispatch(kernel.name, form.dimensions, "untuned", pipeline=PIPELINE, work_group_sizes=threads)
+            )
+        )
 
     def _add_matmuls(self, group: Group, choices: Sequence[Choice]) -> None:
         shape, parts = group.joint_shape or group.matmuls[0].shape, choices[0].entry.split_k

@@ -1,7 +1,6 @@
 """Row programs: elementwise ops, and reductions such as softmax, layer norm and the sum of a split K."""
 
 from shark.graph.expr import IDENTITIES, Op, Reduce, const, find
-from shark.graph.index import Var
 from shark.graph.sizes import example
 from shark.kernels.forms import RowProgram
 from shark.kernels.triton import ops
@@ -17,13 +16,13 @@ _MAX_SERIAL_TERMS = 64  # that one thread adds up alone
 
 def suits_triton(form: RowProgram) -> bool:
     """IREE's own codegen is left the reductions that are too long for this kernel's ways."""
-    over = _reduced(form)
+    over = form.over
     return over is None or _holds_rows(form) or (not form.reduces_rows and example(over.size) <= _MAX_SERIAL_TERMS)
 
 
 def row_kernel(form: RowProgram) -> TritonKernel:
     builder, row, column = Builder({form.output: form.value}), form.row, form.column
-    over, holds_rows = _reduced(form), _holds_rows(form)
+    over, holds_rows = form.over, _holds_rows(form)
     along = over if over and holds_rows else column
     width = covering(along.size) if holds_rows else min(covering(column.size), _ELEMENTS_PER_WORK_GROUP)
     height = min(covering(row.size), max(1, _ELEMENTS_PER_WORK_GROUP // width))
@@ -38,12 +37,8 @@ def row_kernel(form: RowProgram) -> TritonKernel:
     return builder.finish("rows" if over else "elementwise", warps, stages=1)
 
 
-def _reduced(form: RowProgram) -> Var | None:
-    return next((node.over for node in find(Reduce, form.value)), None)
-
-
 def _holds_rows(form: RowProgram) -> bool:
-    over = _reduced(form)
+    over = form.over
     return over is not None and (form.reduces_rows or form.column.size == 1) and example(over.size) <= _MAX_ROW
 
 
