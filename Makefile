@@ -24,5 +24,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0 -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 -e ".[dev]"
 	touch $@

@@ -2,14 +2,13 @@
 
 import argparse
 import ast
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shark import pipeline
+from shark import inspection, pipeline
 from shark.annotate.config import Config
 from shark.annotate.reading import read_config
 from shark.array_files import read_inputs, write_outputs
@@ -26,17 +25,13 @@ from shark.command_line import (
 )
 from shark.errors import InputError, SharkError
 from shark.files import check_writable, write_atomically
-from shark.frontends import frontend_of, read_model
+from shark.frontends import MODEL_FILES, frontend_of, read_model
 from shark.runner import SharkRunner, prepare, saved_config
 from shark.runtime.compiled_model import load
-from shark.runtime.dispatches import Dispatches
 from shark.runtime.saved import SUFFIX
 from shark.runtime.tensors import TensorSpec
 from shark.runtime.tree import Tree
-from shark.tables import Table
-from shark.targets import GpuTarget
 from shark.tuning import offline
-from shark.tuning.space import starting_entries
 from shark.tuning.trials import Workshop
 from shark.tuning.tuner import tune
 
@@ -86,38 +81,23 @@ def inspect_model(options: argparse.Namespace) -> None:
 
 
 def _inspect_ops(options: argparse.Namespace, config: Config | None) -> Config:
-    # Nothing runs, so a GPU's config needs no GPU.
-    pipelines = "".join(entry.pipeline for entry in config.options) if config else ""
-    if options.device is None and ("GPU" in pipelines or "SPIRV" in pipelines):
-        options.device, arch = ("vulkan", "rdna3") if "SPIRV" in pipelines else ("cuda", "sm_80")
-        options.target = options.target or arch
+    if options.device is None and config and (gpu := inspection.device_for(config)):
+        options.device, options.target = gpu[0], options.target or gpu[1]
     device, compiler, config = prepare(**runner_options(options), compile_only=True)
     with step("Reading the model"):
         program = read_model(options.model, _inputs(options), compiler, options.dynamic_shapes)
         config = config or saved_config(program, compiler.target)
         planned = pipeline.plan(pipeline.lower(program, compiler), program, config, compiler.target, device.threads)
-    shapes = [matmul.shape for matmul in planned.matmuls]
-    rows, listed = [], [shape for shape in shapes if not shape.is_convolution]
-    for shape, count in Counter(shapes).items():
-        places = [str(place) for place, other in enumerate(shapes) if other == shape]
-        rows.append([str(count), shape.op, shape.dimensions, ", ".join(places[:8]) + ", ..." * (len(places) > 8)])
-    print(Table(["count", "op", "shape (MxNxK)", "indices"], rows))
-    print(f"\nThey run as:\n{Dispatches(row for row in planned.plan.rows.values() if row.matmuls)}")
-    if config and any(entry.match and entry.match.index is not None for entry in config.options):
-        return config
-    entries = planned.plan.entries
-    if isinstance(compiler.target, GpuTarget) and not config:
+    print(inspection.describe_ops(planned))
+    if device.kind != "cpu" and not config:
         print("IREE chooses these settings itself, so the config has legal ones to start from.")
-        entries = {shape: starting_entries(shape, compiler.target) for shape in listed}
-    return Config.keyed({shape: own for shape, own in entries.items() if own}, compiler.target)
+    return inspection.editable_config(planned, config, compiler.target)
 
 
 def tune_model(options: argparse.Namespace) -> None:
     """Search for the config that runs a model fastest."""
     output = options.output or "config.json"
     if not (options.bundle or options.timings):
-        settings = runner_options(options)
-        del settings["repro_dir"]
         tune(
             options.model,
             _inputs(options),
@@ -127,12 +107,14 @@ def tune_model(options: argparse.Namespace) -> None:
             dynamic_shapes=options.dynamic_shapes,
             ray=options.ray,
             **_precision_options(options),
-            **settings,
+            **runner_options(options),
         )
         print(f"Wrote {output}")
         return
     if options.tolerance is not None:
         raise SharkError("--tolerance needs the device at hand. With a bundle, use --tensor_cores.")
+    if options.model_config_path or options.ray:
+        raise SharkError("Tuning through a bundle takes neither --model_config_path nor --ray. Leave it out.")
     device, compiler, _ = prepare(**runner_options(options), compile_only=True)
     with step("Compiling for the device"):
         workshop = Workshop(options.model, _inputs(options), options.dynamic_shapes, compiler, device.threads)
@@ -195,19 +177,9 @@ def _parser() -> argparse.ArgumentParser:
     def add_command(name: str, action: Callable[[argparse.Namespace], None], output: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
-        kinds = "a SavedModel folder, or a .keras, .pt2, .onnx, .mlir or .shark file"
-        command.add_argument("model", nargs="?" if name in ("inspect", "bench") else None, help=kinds)
+        command.add_argument("model", nargs="?" if name in ("inspect", "bench") else None, help=MODEL_FILES)
         command.add_argument("files", nargs="*", metavar="INPUT", help="x.npy, name=x.npy or all.npz")
-        add_flag(
-            command,
-            "inputs",
-            "--input",
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="INPUT",
-            help="the same",
-        )
+        add_flag(command, "inputs", "--input", nargs="+", action="extend", default=[], metavar="INPUT", help="the same")
         add_flag(command, "output", "-o", metavar="FILE", help=output)
         add_flag(command, "dynamic_shapes", type=_literal, metavar="AXES", help="""such as "[{0: 'batch'}]\"""")
         add_runner_flags(command)
@@ -216,23 +188,12 @@ def _parser() -> argparse.ArgumentParser:
     compiling = add_command(
         "compile", compile_model, "a .shark file (default: the model's name), or a .vmfb for IREE's tools"
     )
-    add_flag(
-        compiling,
-        "compile_only",
-        action="store_true",
-        help="do not run it, so the target need not be present",
-    )
+    add_flag(compiling, "compile_only", action="store_true", help="do not run it, so the target need not be present")
     add_flag(compiling, "save_mlir", metavar="FILE", help="also write the IR")
     running = add_command("run", run_model, "an .npz or .npy file for the outputs")
     for command in (compiling, running):
         add_flag(command, "cuda_graphs", action="store_true", help="launch a call's kernels as one CUDA graph")
-        add_flag(
-            command,
-            "no_verify",
-            dest="verify",
-            action="store_false",
-            help="do not compare with the framework",
-        )
+        add_flag(command, "no_verify", dest="verify", action="store_false", help="do not compare with the framework")
     add_command("inspect", inspect_model, "the config to write")
     tuning = add_command("tune", tune_model, "the config to write (default: config.json)")
     add_tuning_flags(tuning)

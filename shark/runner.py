@@ -19,15 +19,15 @@ from shark.peak import peak_flops
 from shark.precision.choice import Chooser
 from shark.precision.samples import check_tolerance
 from shark.program import Program
-from shark.runtime.compiled_model import CompiledModel, Runs
+from shark.runtime.compiled_model import CompiledModel
 from shark.runtime.devices import Device
 from shark.runtime.executable import Executable
 from shark.runtime.profiling import Profile, dispatch_seconds
 from shark.runtime.saved import Source
-from shark.runtime.session import Session
+from shark.runtime.session import Runs, Session, outputs_of
 from shark.runtime.tensors import Array
 from shark.specializing import Specializations
-from shark.targets import Target
+from shark.targets import GPU_KINDS, Target
 from shark.verify import allowed_error, relative_error, verify_outputs
 
 
@@ -62,11 +62,7 @@ def verify_against_framework(
 ) -> float:
     """Returns the largest relative error. Neither side's state advances."""
     assert program.reference
-    try:
-        actual = session.run([array.copy() for array in arrays])
-    finally:
-        session.reset()
-    expected = program.reference(arrays)
+    actual, expected = outputs_of(session, arrays), program.reference(arrays)
     allowed = (config and config.tolerance) or allowed_error(executable.dispatches)
     verify_outputs(executable.signature.output_names, actual, expected, allowed)
     return max(map(relative_error, actual, expected))
@@ -76,7 +72,7 @@ def saved_config(program: Program, target: Target) -> Config | None:
     """The config that a saved model was built with, unless it is now built for another kind of device."""
     config = Config.model_validate_json(program.config) if program.config else None
     only_on = {"CPU": {"cpu"}, "GPU_TRITON": {"cuda"}}
-    if config and any(target.device not in only_on.get(e.pipeline, {"cuda", "vulkan"}) for e in config.options):
+    if config and any(target.device not in only_on.get(e.pipeline, set(GPU_KINDS)) for e in config.options):
         warnings.warn(
             f"The saved model's config is not for {target.device}, so it is untuned there.", ConfigWarning, stacklevel=3
         )

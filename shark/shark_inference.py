@@ -4,15 +4,10 @@ from typing import Any
 
 from shark.errors import ModelError, SharkError
 from shark.files import PathLike
-from shark.frontends import frontend_of
+from shark.frontends import FRONTENDS, frontend_of
 from shark.runner import SharkRunner
 
-_FRONTENDS = {
-    **dict.fromkeys(("tensorflow", "tf", "keras"), "tensorflow"),
-    **dict.fromkeys(("pytorch", "torch"), "torch"),
-    **dict.fromkeys(("mlir", "linalg", "stablehlo", "mhlo"), "mlir"),
-    "onnx": "onnx",
-}
+_FRONTENDS = {alias: name for name, each in FRONTENDS.items() for alias in (name, *each.aliases)}
 
 
 class SharkInference:
@@ -26,12 +21,7 @@ class SharkInference:
         model_config_path: PathLike | None = None,
         **options: Any,
     ) -> None:
-        self.model, self.inputs, self.device, self.model_config_path = (
-            model,
-            inputs,
-            device,
-            model_config_path,
-        )
+        self.model, self.inputs, self.device, self.model_config_path = model, inputs, device, model_config_path
         self.shark_runner: SharkRunner | None = None
         self._options = options
 

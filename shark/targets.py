@@ -97,6 +97,7 @@ VULKAN_TARGETS = {
 }
 
 TARGETS: dict[str, Mapping[str, Target]] = {"cpu": CPU_TARGETS, "cuda": CUDA_TARGETS, "vulkan": VULKAN_TARGETS}
+GPU_KINDS = tuple(kind for kind in TARGETS if kind != "cpu")
 ALIASES = {"a100": "sm_80", "h100": "sm_90", "sm_87": "sm_86", "sm_100": "sm_80"}
 
 

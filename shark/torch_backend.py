@@ -8,36 +8,33 @@ import torch
 
 from shark.errors import SharkError
 from shark.runner import SharkRunner
+from shark.runtime.tensors import to_numpy
 from shark.specializing import MAX_SHAPES
 
 _OPTIONS = ("device", "model_config_path", "threads", "verify", "target", "repro_dir")
+_SAMPLES, _MAX_WHOLE = 32, 1024
 
 
 def compile_graph(graph: Any, example: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
     # Dynamo passes weights as arguments. They are bound here, so that they can be packed once.
     weights = [place for place, value in enumerate(example) if _is_weight(value)]
     inputs = [place for place, value in enumerate(example) if isinstance(value, torch.Tensor) and place not in weights]
-    runners: OrderedDict[object, tuple[SharkRunner, list[Any]]] = OrderedDict()
+    builds: OrderedDict[object, _Build] = OrderedDict()
 
     def call(*arguments: Any) -> Any:
         key = tuple(
-            (id(value), value.data_ptr(), _version(value))
-            if place in weights
-            else value.shape
-            if place in inputs
-            else value
-            for place, value in enumerate(arguments)
+            (id(value), value.data_ptr(), _version(value)) if _is_weight(value) else getattr(value, "shape", value)
+            for value in arguments
         )
         tensors = tuple(arguments[place] for place in inputs)
-        if key not in runners:
+        if key not in builds or builds[key].is_stale():
             _check_options(options or {})  # Dynamo would wrap an error from outside the call in one of its own.
-            # The weights are kept with the runner, so that no other tensor can take their identity.
             runner = _Runner(_Bound(graph, arguments, inputs), tensors, **options or {})
-            runners[key] = runner, [arguments[place] for place in weights]
-            if len(runners) > MAX_SHAPES:
-                runners.popitem(last=False)
-        runners.move_to_end(key)
-        return runners[key][0](*tensors)
+            builds[key] = _Build(runner, [arguments[place] for place in weights])
+            if len(builds) > MAX_SHAPES:
+                builds.popitem(last=False)
+        builds.move_to_end(key)
+        return builds[key].runner(*tensors)
 
     return torch.compiler.disable(call)  # type: ignore[no-any-return]
 
@@ -57,6 +54,30 @@ def _is_weight(value: object) -> bool:
 def _version(tensor: Any) -> int:
     """Counts the changes made in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+class _Build:
+    """PyTorch does not count a change through `.data` or in inference mode, so the weights' values are watched too."""
+
+    def __init__(self, runner: SharkRunner, weights: Sequence[Any]) -> None:
+        self.runner = runner
+        self._weights = weights  # They are kept, so that no other tensor can take their identity.
+        self._samples = [_sample(weight.detach()) for weight in weights if weight.numel()]
+        self._values = self._read()
+
+    def is_stale(self) -> bool:
+        return self._read() != self._values
+
+    def _read(self) -> list[bytes]:
+        return [to_numpy(sample).tobytes() for sample in self._samples]
+
+
+def _sample(weight: Any) -> Any:
+    """A view of values from all over its memory. Reading all of them would take as long as a small call."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    step = 1 if extent <= _MAX_WHOLE else extent // _SAMPLES | 1
+    view = weight.as_strided(((extent - 1) // step + 1,), (step,))
+    return to_numpy(view) if view.is_cpu else view
 
 
 class _Runner(SharkRunner):

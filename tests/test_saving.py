@@ -34,6 +34,8 @@ def test_a_saved_model_runs_with_only_numpy_and_the_runtime(tmp_path):
     subprocess.run([sys.executable, "-c", only_runtime(code)], check=True, cwd=tmp_path)
     assert_close(dict(np.load(tmp_path / "outputs.npz")), runner.forward(inputs), tolerance=0)
     assert shark.load(tmp_path / "bert.shark").dispatches == runner.dispatches
+    content = (tmp_path / "bert.shark").read_bytes()
+    assert b"modeling_bert.py" in content and b"site-packages" not in content
 
 
 def test_a_file_for_another_cpu_is_refused_and_can_be_built_again(tmp_path, write_config):

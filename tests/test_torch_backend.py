@@ -21,8 +21,9 @@ def test_torch_compile_follows_new_shapes_and_new_weights(write_config, monkeypa
             x = torch.as_tensor(normal(rows, 32))
             assert_close(compiled(x), model(x))
         assert len(built) == 2 and all(runner.dispatches[0].source == "config" for runner in built)
-        model[0].weight.mul_(2)
-        assert_close(compiled(x), model(x))
+        for changed in (model[0].weight, model[0].weight.data, model[0].bias.data[7]):
+            changed.mul_(2)
+            assert_close(compiled(x), model(x))
 
 
 def test_a_hugging_face_model():

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from shark.errors import ConfigWarning
 from shark.graph.matmuls import MatmulShape
-from shark.targets import Target
+from shark.targets import TARGETS, Target
 
 VERSION = 1
 MAX_TILE = 1 << 20
@@ -71,8 +71,12 @@ class Entry(_Section):
 
 
 class Hardware(_Section):
-    device: Literal["cpu", "cuda", "gpu", "vulkan"] | None = None
+    device: Literal[(*TARGETS, "gpu")] | None = None  # type: ignore[valid-type]
     arch: str | None = None
+
+    @staticmethod
+    def of(target: Target) -> "Hardware":
+        return Hardware(device=target.device, arch=target.arch)
 
 
 class Config(_Section):
@@ -92,10 +96,7 @@ class Config(_Section):
                     f"Ops of {shape} differ in their settings. The first is written.", ConfigWarning, stacklevel=2
                 )
             options.setdefault(Match.exactly(shape), first)
-        return Config(
-            target=Hardware.model_validate({"device": target.device, "arch": target.arch}),
-            options=list(options.values()),
-        )
+        return Config(target=Hardware.of(target), options=list(options.values()))
 
     def to_json(self) -> str:
         """One entry to a line, so that files diff well."""

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from shark.bench.comparison import compare
 from shark.bench.folder import ResultsFolder, check_substitutions, problems
+from shark.bench.results import suffix_of
 from shark.bench.suites import Experiment, read_suite
 from shark.command_line import add_flag, runner_options, step, whole_number
 from shark.errors import SharkError
+from shark.files import check_writable
 from shark.runner import SharkRunner
 from shark.tables import Table
 
@@ -47,7 +49,10 @@ def bench(options: argparse.Namespace, inputs: object) -> None:
         with step("Compiling"):
             runner = SharkRunner(options.model, inputs, **settings)
         return print(runner.profile(inputs))
-    del settings["repro_dir"]
+    del settings["repro_dir"]  # An engine that fails is only a row.
+    if options.output:
+        suffix_of(options.output)
+        check_writable(options.output)
     with step("Comparing"):
         result = compare(
             options.model,
@@ -63,6 +68,8 @@ def bench(options: argparse.Namespace, inputs: object) -> None:
 
 
 def _bench_suite(options: argparse.Namespace) -> None:
+    if options.engines or options.output:
+        raise SharkError("A suite names its own engines, and its results go to --results. Leave out --engines and -o.")
     experiments = read_suite(options.execution_benchmark_config, options.target_device_name)
     chosen = [each for each in experiments if options.experiment in (None, each.name)]
     if not chosen or (options.threshold is not None and len(chosen) > 1):

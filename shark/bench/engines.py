@@ -14,6 +14,7 @@ from typing import Any
 from shark.bench.subject import Subject
 from shark.runtime.saved import Source, read_model, write_model
 from shark.runtime.tensors import from_numpy
+from shark.targets import TARGETS
 from shark.verify import allowed_error
 
 Call = Callable[[], Sequence[Any]]
@@ -32,16 +33,15 @@ class Engine:
     load: Callable[[Subject, Path], Call]
     build: Callable[[Subject, Path], Built] | None = None
     package: str | None = None  # that must be installed
-    frontends: tuple[str, ...] = ("torch", "tensorflow", "onnx", "mlir", "saved")
-    devices: tuple[str, ...] = ("cpu", "cuda", "vulkan")
+    frontends: tuple[str, ...] | None = None  # None for all
+    devices: tuple[str, ...] = tuple(TARGETS)
     needs_config: bool = False
     is_default: bool = True  # Those that lower precision run only when they are named.
 
     def applies(self, frontend: str, device: str, has_config: bool) -> bool:
         is_installed = self.package is None or importlib.util.find_spec(self.package) is not None
-        return (
-            is_installed and frontend in self.frontends and device in self.devices and has_config >= self.needs_config
-        )
+        suits = (self.frontends is None or frontend in self.frontends) and device in self.devices
+        return is_installed and suits and (has_config or not self.needs_config)
 
 
 def _build_shark(subject: Subject, path: Path, kind: str) -> Built:

@@ -4,17 +4,18 @@ import csv
 import dataclasses
 import html
 import io
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shark.documents import DocumentFormat
 from shark.errors import SharkError
 from shark.files import PathLike, write_atomically
 from shark.runtime.timing import Speedup
 from shark.tables import Table
 
-_FORMAT, _VERSION = "shark comparison", 1
+_FORMAT = DocumentFormat("shark comparison", 1)
+_SUFFIXES = (".json", ".csv", ".html")
 HEADINGS = (
     "engine",
     "median ms",
@@ -31,6 +32,12 @@ _STYLE = (
     "body{font:15px system-ui,sans-serif;margin:2em;color:#222}table{border-collapse:collapse;margin:1em 0}"
     "th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ddd}"
 )
+
+
+def suffix_of(path: PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in _SUFFIXES:
+        raise SharkError(f"Cannot tell the format of {path}. End it in {', '.join(_SUFFIXES)}.")
+    return suffix
 
 
 @dataclass(frozen=True)
@@ -87,17 +94,12 @@ class Comparison:
 
     def save(self, path: PathLike) -> None:
         """The suffix chooses the format: .json, .csv or .html."""
-        writers = {".json": self._json, ".csv": self._csv, ".html": self._page}
-        if (suffix := Path(path).suffix.lower()) not in writers:
-            raise SharkError(f"Cannot tell the format of {path}. End it in {', '.join(writers)}.")
-        write_atomically(path, writers[suffix]())
+        write = (self._json, self._csv, self._page)[_SUFFIXES.index(suffix_of(path))]
+        write_atomically(path, write())
 
     @staticmethod
     def load(path: PathLike) -> "Comparison":
-        try:
-            document = json.loads(Path(path).read_bytes())
-            if (found := (document.pop("format"), document.pop("version"))) != (_FORMAT, _VERSION):
-                raise ValueError(f"it is version {found[1]} of {found[0]}")
+        with _FORMAT.reading(path) as document:
             rows = [
                 Row(
                     **{**row, "speedup": row["speedup"] and Speedup(**row["speedup"]), "turns_s": tuple(row["turns_s"])}
@@ -105,8 +107,6 @@ class Comparison:
                 for row in document["rows"]
             ]
             return Comparison(**{**document, "rows": rows})
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise SharkError(f"Cannot read {path} as a comparison ({error}). Use a file that `save` wrote.") from None
 
     def __repr__(self) -> str:
         return f"{self.table()}\n\n{self.setting}"
@@ -136,7 +136,7 @@ class Comparison:
         return f"{frame}{''.join(parts)}</svg>" if timed else ""
 
     def _json(self) -> str:
-        return json.dumps({"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}, indent=1) + "\n"
+        return _FORMAT.dumps(dataclasses.asdict(self))
 
     def _csv(self) -> str:
         def text(value: object) -> object:
@@ -145,7 +145,7 @@ class Comparison:
 
         records = [
             {
-                "version": _VERSION,
+                "version": _FORMAT.version,
                 **{key: value for key, value in vars(row).items() if key not in ("speedup", "turns_s")},
                 **{f"speedup_{key}": row.speedup and getattr(row.speedup, key) for key in ("median", "low", "high")},
                 "setting": self.setting,

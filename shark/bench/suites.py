@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from shark.annotate.reading import describe_problems, read_json
 from shark.array_files import read_inputs
 from shark.bench.comparison import compare
 from shark.bench.engines import ENGINES
@@ -20,6 +19,7 @@ from shark.bench.results import Comparison
 from shark.errors import SharkError
 from shark.files import PathLike
 from shark.frontends.calls import framework_errors
+from shark.json_files import describe_problems, read_json
 
 MAX_EXPERIMENTS = 10_000
 Scalar = bool | int | float | str | None

@@ -2,22 +2,20 @@
 
 import dataclasses
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shark.bundle.cases import Case, Contest, Data, Outcome, Seeded
-from shark.errors import SharkError
+from shark.documents import DocumentFormat
 from shark.files import PathLike, write_atomically
 from shark.runtime import manifest
 from shark.runtime.archive import open_archive, write_archive
 from shark.runtime.tensors import TensorSpec
 
-_BUNDLE, _TIMINGS, _VERSION = "shark bundle", "shark timings", 1
+_BUNDLE, _TIMINGS = DocumentFormat("shark bundle", 1), DocumentFormat("shark timings", 1)
 
 
 @dataclass(frozen=True)
@@ -71,11 +69,11 @@ def write_bundle(path: PathLike, bundle: Bundle) -> None:
         }
         for contest in bundle.contests
     ]
-    write_archive(path, _BUNDLE, _VERSION, {**vars(bundle), "contests": contests}, members)
+    write_archive(path, _BUNDLE, {**vars(bundle), "contests": contests}, members)
 
 
 def read_bundle(path: PathLike) -> Bundle:
-    with open_archive(path, _BUNDLE, _VERSION) as (description, archive):
+    with open_archive(path, _BUNDLE) as (description, archive):
 
         def data(item: dict[str, Any]) -> Any:
             spec = TensorSpec(tuple(item["spec"]["shape"]), item["spec"]["dtype"])
@@ -96,18 +94,10 @@ def read_bundle(path: PathLike) -> Bundle:
 
 
 def write_timings(path: PathLike, hardware: str, threads: int, results: Sequence[Result]) -> None:
-    timings = dataclasses.asdict(Timings(hardware, threads, list(results)))
-    write_atomically(path, json.dumps({"format": _TIMINGS, "version": _VERSION, **timings}, indent=1) + "\n")
+    write_atomically(path, _TIMINGS.dumps(dataclasses.asdict(Timings(hardware, threads, list(results)))))
 
 
 def read_timings(path: PathLike) -> Timings:
-    try:
-        document = json.loads(Path(path).expanduser().read_bytes())
-        if (document["format"], document["version"]) != (_TIMINGS, _VERSION):
-            raise ValueError(f"it is version {document['version']} of {document['format']}")
+    with _TIMINGS.reading(path) as document:
         results = [Result(r["name"], r["about"], [Outcome(**o) for o in r["outcomes"]]) for r in document["results"]]
         return Timings(document["hardware"], document["threads"], results)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise SharkError(
-            f"Cannot read {path} as timings ({error}). Use the file that running the bundle wrote."
-        ) from None

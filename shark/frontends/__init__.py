@@ -3,25 +3,36 @@
 import importlib
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from shark.errors import ModelError
 from shark.iree_utils import Compiler
 from shark.program import Program
+from shark.runtime.saved import SUFFIX
 
-_SUFFIXES = {
-    ".mlir": "mlir",
-    ".mlirbc": "mlir",
-    ".keras": "tensorflow",
-    ".pt2": "torch",
-    ".onnx": "onnx",
-    ".shark": "saved",
+
+@dataclass(frozen=True)
+class Frontend:
+    suffixes: tuple[str, ...]
+    modules: tuple[str, ...] = ()  # that define the base classes of its models
+    marker: str | None = None  # a file that its folders hold
+    extra: str | None = None  # of shark, which installs its framework
+    aliases: tuple[str, ...] = ()  # SHARK's names for it
+
+
+# By the name of the module.
+FRONTENDS = {
+    "torch": Frontend((".pt2",), ("torch.nn.modules",), extra="torch", aliases=("pytorch",)),
+    "tensorflow": Frontend((".keras",), ("tensorflow", "keras"), "saved_model.pb", "tf", ("tf", "keras")),
+    "onnx": Frontend((".onnx",), extra="onnx"),
+    "mlir": Frontend((".mlir", ".mlirbc"), aliases=("linalg", "stablehlo", "mhlo")),
+    "saved": Frontend((SUFFIX,)),
 }
-_EXTRAS = {"torch": "torch", "tensorflow": "tf", "onnx": "onnx"}
-_ACCEPTED = (
-    "shark takes a torch.nn.Module, a tf.Module, a tf.function, a Keras model, "
-    f"a SavedModel folder, or a file that ends in {', '.join(_SUFFIXES)}."
+MODEL_FILES = "a SavedModel folder, or a file that ends in " + ", ".join(
+    suffix for each in FRONTENDS.values() for suffix in each.suffixes
 )
+_ACCEPTED = f"shark takes a torch.nn.Module, a tf.Module, a tf.function, a Keras model, {MODEL_FILES}."
 
 
 def frontend_of(model: object) -> str:
@@ -29,16 +40,17 @@ def frontend_of(model: object) -> str:
         path = Path(model).expanduser()
         if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long.
             raise ModelError(f"There is no model at {str(path)[:200]}. {_ACCEPTED}")
-        if (path / "saved_model.pb").exists():
-            return "tensorflow"
-        if path.is_file() and path.suffix.lower() in _SUFFIXES:
-            return _SUFFIXES[path.suffix.lower()]
+        for name, each in FRONTENDS.items():
+            if (
+                path.suffix.lower() in each.suffixes
+                if path.is_file()
+                else each.marker and (path / each.marker).exists()
+            ):
+                return name
         raise ModelError(f"Cannot tell what kind of model {path} is. {_ACCEPTED}")
-    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
-        return "torch"
-    packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
-    if packages & {"tensorflow", "keras"}:
-        return "tensorflow"
+    for name, each in FRONTENDS.items():
+        if any(f"{cls.__module__}.".startswith(f"{own}.") for cls in type(model).__mro__ for own in each.modules):
+            return name
     raise ModelError(f"Cannot compile a {type(model).__name__}. {_ACCEPTED}")
 
 
@@ -49,10 +61,10 @@ def read_model(model: object, inputs: object, compiler: Compiler, dynamic_shapes
     try:
         frontend = importlib.import_module(f"shark.frontends.{name}")
     except ModuleNotFoundError as error:
-        if name not in _EXTRAS:
+        if not (extra := FRONTENDS[name].extra):
             raise
         raise ModelError(
-            f"This model needs {error.name}, which is not installed. Install shark's `{_EXTRAS[name]}` extra."
+            f"This model needs {error.name}, which is not installed. Install shark's `{extra}` extra."
         ) from error
     source = Path(model).expanduser() if isinstance(model, str | os.PathLike) else model
     program: Program = frontend.read(source, inputs, dynamic_shapes, compiler)

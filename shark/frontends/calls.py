@@ -82,14 +82,17 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def user_line(frames: Iterable[tuple[str, int | None]]) -> tuple[str, int] | None:
-    """The innermost frame that is the model's own code. `frames` go from the outermost inwards."""
+    """The innermost frame that is the model's own code. `frames` go from the outermost inwards.
+
+    It goes into saved models, so it leaves out the folder, which may name a person or a project.
+    """
     found = None
     for file, line in frames:
         path = Path(file)
-        if path.parent == _OWN_FOLDER:
+        if path.is_relative_to(_OWN_FOLDER):
             found = None  # What came before is the code that called shark.
         elif line and not _LIBRARIES & set(path.parts) and path.is_file() and path.name != "contextlib.py":
-            found = (file, line)
+            found = (path.name, line)
     return found
 
 

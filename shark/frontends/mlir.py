@@ -9,6 +9,7 @@ from iree.compiler import ir
 
 from shark.errors import ModelError
 from shark.frontends.calls import example_for
+from shark.frontends.mlir_lookups import guard_lookups
 from shark.frontends.mlir_types import tensor_spec
 from shark.iree_utils import Compiler, operations, parse, serialize
 from shark.program import Program
@@ -28,23 +29,28 @@ def read(model: Path, inputs: object, dynamic_shapes: object, compiler: Compiler
         [tensor_spec(result, f"A result in {model}") for result in types.results],
     )
     example = example_for(signature, inputs, dynamic_shapes)
-    source, weights = _lift_constants(compiler.advance(serialize(module), None, "input"), compiler)
+    linalg = parse(compiler.advance(serialize(module), None, "input"))
+    guard_lookups(linalg)
+    source, weights = _lift_constants(serialize(linalg), compiler)
     return Program(source, weights, signature, example, entry_point=function.attributes["sym_name"].value)
 
 
 def _parse(path: Path) -> ir.Module:
     try:
         content = path.read_bytes()
-        if content.startswith(b"ML\xefR"):
-            return parse(content)
-        text = content.decode("utf-8-sig")
-    except (OSError, UnicodeDecodeError, ir.MLIRError) as error:
+        source = content if content.startswith(b"ML\xefR") else content.decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
         raise ModelError(f"Cannot read {path} as MLIR bytecode or UTF-8 text: {error}") from error
     try:
-        # Parsing from the file puts its name and lines into the compiler's errors.
-        return parse(text) if content.startswith(b"\xef\xbb\xbf") else ir.Module.parseFile(str(path), ir.Context())
+        module = parse(source)
     except ir.MLIRError as error:
-        raise ModelError(f"{path} is not MLIR that IREE 3.14 can read: {str(error)[:1000]}") from error
+        reason = str(error)[:1000].replace('"-"', f'"{path.name}"')
+        raise ModelError(f"{path} is not MLIR that IREE 3.14 can read: {reason}") from error
+    for op in operations(module):
+        # This puts the file's name into the compiler's errors.
+        if isinstance(place := op.location, ir.FileLineColLoc) and place.filename == "-":
+            op.location = ir.Location.file(path.name, place.start_line, place.start_col, module.context)
+    return module
 
 
 def _entry_point(module: ir.Module, path: Path) -> ir.Operation:

@@ -1,15 +1,17 @@
 """Sorting a graph's fused tensors into kernels, for any device."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
-from shark.annotate.assign import Assignment
+from shark.annotate.assign import Assignment, Choice
 from shark.graph.expr import Dot, Expr, Tensor, find, tensors_read
 from shark.graph.matmuls import Matmul, MatmulShape
 from shark.graph.read import Graph
-from shark.kernels.forms import Attention, Contraction, form_of
-from shark.kernels.fusion import fuse
+from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
+from shark.kernels.fusion import fuse, split_k
+from shark.runtime.dispatches import Dispatch
 
 MAX_SIDE_BY_SIDE = 4
 
@@ -27,6 +29,35 @@ class Group:
         if len(self.values) == 1:
             return None
         return dataclasses.replace(self.matmuls[0].shape, n=sum(matmul.shape.n for matmul in self.matmuls))
+
+    @property
+    def shape(self) -> MatmulShape:
+        return self.joint_shape or self.matmuls[0].shape
+
+    def split(self, parts: int) -> tuple[list[Contraction], list[tuple[RowProgram, Expr]]]:
+        """Its matmuls with K in `parts`, and the kernels that then add the parts up."""
+        values, sums = self.values, {}
+        if parts > 1:
+            pairs = [list(split_k(output, value, parts).items()) for output, value in values.items()]
+            values, sums = dict(pair[0] for pair in pairs), dict(pair[1] for pair in pairs)
+        products = [cast(Contraction, form_of(output, value)) for output, value in values.items()]
+        return products, [(cast(RowProgram, form_of(output, value)), value) for output, value in sums.items()]
+
+    def row(self, choices: Sequence[Choice | None]) -> Dispatch:
+        """What `runner.dispatches` says of it on any device."""
+        entries, op = tuple(dict.fromkeys(choice.number for choice in choices if choice)), self.shape.op
+        if len(self.values) > 1:
+            op = f"{len(self.values)} {'convs' if self.shape.is_convolution else 'matmuls'} as one"
+        return Dispatch(
+            op="attention" if len(self.matmuls) > len(self.values) else op,
+            shape=self.shape.dimensions,
+            source="config" if entries else "untuned",
+            entries=entries,
+            matmuls=len(self.matmuls),
+            indices=tuple(matmul.index for matmul in self.matmuls),
+            flops=sum(matmul.shape.flops for matmul in self.matmuls),
+            location=self.matmuls[0].location,
+        )
 
 
 def groups_of(

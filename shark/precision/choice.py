@@ -5,7 +5,7 @@ import math
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,16 +14,17 @@ from shark.annotate.config import Config
 from shark.errors import PrecisionWarning, VerificationError
 from shark.iree_utils import Compiler
 from shark.precision.ops import COARSENESS, config_for, find_ops
-from shark.precision.samples import ENOUGH, Samples, bound, error_of, outputs_of, read_samples
+from shark.precision.samples import ENOUGH, Samples, bound, error_of, read_samples
 from shark.precision.sensitivity import sensitivities
 from shark.program import Program
 from shark.runtime.devices import Device
 from shark.runtime.executable import Executable
 from shark.runtime.profiling import dispatch_seconds
-from shark.runtime.session import Session
+from shark.runtime.session import Session, outputs_of
 
 Key = tuple[int, ...]  # an op's indices
 Formats = dict[Key, str]  # of the ops that are narrowed
+ByFormat = Mapping[str, Mapping[Key, float]]  # a figure for each op in each format
 
 _MIN_GAIN = 0.05  # of an op's time. Less may be noise, and is not worth any error.
 _MIXES = 3
@@ -60,7 +61,7 @@ class Chooser:
         progress: Callable[[str], None] = lambda stage: None,
     ) -> None:
         self._program, self._linalg, self._compiler, self._device = program, linalg, compiler, device
-        self._tolerance, self._progress = tolerance, progress
+        self._tolerance, self._progress = float(tolerance), progress
         planned = pipeline.plan(linalg, program, base, compiler.target, device.threads)
         inputs = read_samples(program, planned.signature, calibration_inputs)
         self._wide = Chosen(base, planned, pipeline.build(planned, program, compiler), 0.0)
@@ -79,7 +80,6 @@ class Chooser:
         is_positional = base and any(entry.match is None for entry in base.options)
         self._base = Config.keyed(planned.plan.entries, compiler.target) if is_positional else base
         self._ops = find_ops(planned.matmuls, self._wide.executable.dispatches, compiler.target)
-        self._measured = math.inf  # the bound of the last candidate
         self._last: tuple[Formats, Chosen] | None = None
 
     def choose(self) -> Chosen:
@@ -100,15 +100,7 @@ class Chooser:
                 PrecisionWarning,
                 stacklevel=3,
             )
-        seconds = self._seconds(wide.executable)
-        trials = self._try_formats()
-        for formats in self._candidates(seconds, trials):
-            chosen = self._build(formats)
-            errors = self._samples.errors(Session(chosen.executable, self._device))
-            self._measured = bound(errors, self._is_few)
-            if self._measured <= self._tolerance:
-                return chosen._replace(error=max(errors))
-        return wide
+        return self._fastest_within(self._seconds(wide.executable), self._try_formats()) or wide
 
     def _try_formats(self) -> dict[str, _Trial]:
         trials: dict[str, _Trial] = {}
@@ -130,8 +122,7 @@ class Chooser:
             trials[name] = _Trial(self._calibration.errors(Session(executable, self._device)), seconds)
         return trials
 
-    def _candidates(self, seconds: Mapping[Key, float], trials: Mapping[str, _Trial]) -> Iterator[Formats]:
-        """Fastest first. After one that fails, the next is corrected by what it measured."""
+    def _fastest_within(self, seconds: Mapping[Key, float], trials: Mapping[str, _Trial]) -> Chosen | None:
         gains = {
             name: {
                 key: seconds[key] - time for key, time in trial.seconds.items() if time < seconds[key] * (1 - _MIN_GAIN)
@@ -141,26 +132,42 @@ class Chooser:
         bounds = {name: bound(trial.errors, self._is_few) for name, trial in trials.items()}
         within = sorted((n for n in trials if bounds[n] <= self._tolerance), key=lambda n: -sum(gains[n].values()))
         fastest = mix(gains, {name: dict.fromkeys(own, 0.0) for name, own in gains.items()}, 0.0)
-        plain = [fastest] if set(fastest.values()) <= set(within) else []
-        yield from filter(None, plain)
-        if fastest and not self._is_few:
-            self._progress("Measuring each op's sensitivity")
-            coarsest = max(fastest.values(), key=COARSENESS.__getitem__)
-            shares = sensitivities(self._wide.executable, self._device, self._ops, coarsest, self._samples.inputs[0])
-            costs = {}
-            for name, trial in trials.items():
-                total = sum(shares[key] for key in trial.seconds) or 1.0
-                costs[name] = {key: min(bounds[name], 1.0) ** 2 * shares[key] / total for key in trial.seconds}
-            allowed = (0.95 * self._tolerance) ** 2
-            for _ in range(_MIXES):
-                formats = mix(gains, costs, allowed)
-                if not formats:
-                    break
-                self._progress("Checking the choice")
-                yield formats
-                spent = sum(costs[name][key] for key, name in formats.items())
-                allowed = spent * max(0.9 * self._tolerance / self._measured, 0.3) ** 2
-        yield from (dict.fromkeys(gains[name], name) for name in within if gains[name])
+        chosen = self._checked(fastest)[0] if fastest and set(fastest.values()) <= set(within) else None
+        if not chosen and fastest and not self._is_few:
+            chosen = self._best_mix(gains, self._costs(trials, max(fastest.values(), key=COARSENESS.__getitem__)))
+        uniform = (self._checked(dict.fromkeys(gains[name], name))[0] for name in within if gains[name])
+        return chosen or next(filter(None, uniform), None)
+
+    def _costs(self, trials: Mapping[str, _Trial], coarsest: str) -> ByFormat:
+        """Each op's share of the squared error that its format gave in all ops."""
+        self._progress("Measuring each op's sensitivity")
+        shares = sensitivities(self._wide.executable, self._device, self._ops, coarsest, self._samples.inputs[0])
+        costs = {}
+        for name, trial in trials.items():
+            error, total = min(bound(trial.errors, self._is_few), 1.0), sum(shares[key] for key in trial.seconds) or 1.0
+            costs[name] = {key: error**2 * shares[key] / total for key in trial.seconds}
+        return costs
+
+    def _best_mix(self, gains: ByFormat, costs: ByFormat) -> Chosen | None:
+        """After a mix that fails, the next is corrected by what it measured."""
+        allowed = (0.95 * self._tolerance) ** 2
+        for _ in range(_MIXES):
+            if not (formats := mix(gains, costs, allowed)):
+                break
+            chosen, measured = self._checked(formats)
+            if chosen:
+                return chosen
+            spent = sum(costs[name][key] for key, name in formats.items())
+            allowed = spent * max(0.9 * self._tolerance / measured, 0.3) ** 2
+        return None
+
+    def _checked(self, formats: Formats) -> tuple[Chosen | None, float]:
+        """The build if it passes on all samples, and the bound on its error."""
+        self._progress("Checking the choice")
+        chosen = self._build(formats)
+        errors = self._samples.errors(Session(chosen.executable, self._device))
+        measured = bound(errors, self._is_few)
+        return chosen._replace(error=max(errors)) if measured <= self._tolerance else None, measured
 
     def _build(self, formats: Formats) -> Chosen:
         if self._last is None or self._last[0] != formats:
@@ -183,7 +190,7 @@ class Chooser:
         return {key: seconds[key] for key in self._ops}
 
 
-def mix(gains: Mapping[str, Mapping[Key, float]], costs: Mapping[str, Mapping[Key, float]], allowed: float) -> Formats:
+def mix(gains: ByFormat, costs: ByFormat, allowed: float) -> Formats:
     """Takes the step with the most gain for its cost, again and again, while the costs add up to `allowed` at most."""
     formats: Formats = {}
     while True:

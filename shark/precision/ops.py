@@ -69,5 +69,5 @@ def config_for(
     own = [entry for key, name in sorted(formats.items()) for entry in ops[key].entries[name]]
     taken = {index for key in formats for index in key}
     kept = [entry for entry in (base.options if base else ()) if not (entry.match and entry.match.index in taken)]
-    hardware = base.target if base else Hardware.model_validate({"device": target.device, "arch": target.arch})
+    hardware = base.target if base else Hardware.of(target)
     return Config(target=hardware, tolerance=tolerance if own else None, options=[*kept, *own])

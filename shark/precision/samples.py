@@ -5,10 +5,11 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from shark.errors import InputError, SharkError
 from shark.program import Program
-from shark.runtime.session import Session
+from shark.runtime.session import Session, outputs_of
 from shark.runtime.signature import Signature, as_arguments
 from shark.runtime.tensors import Array, framework_of
 from shark.verify import TOLERANCES, relative_error
@@ -21,7 +22,7 @@ _MARGIN_OF_FEW = 1.5
 def check_tolerance(tolerance: object, calibration_inputs: object) -> None:
     if tolerance is None and calibration_inputs is not None:
         raise SharkError("calibration_inputs are only for choosing number formats. Give a tolerance too.")
-    is_number = isinstance(tolerance, int | float) and not isinstance(tolerance, bool)
+    is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
     if tolerance is not None and not (is_number and 0 <= tolerance < 1):  # type: ignore[operator]
         raise SharkError(f"tolerance is a relative error from 0 to below 1, such as 2e-3, and not {tolerance!r}.")
 
@@ -53,14 +54,6 @@ def read_samples(program: Program, signature: Signature, calibration_inputs: obj
 
 def _digest(arrays: Sequence[Array]) -> tuple[object, ...]:
     return tuple((array.shape, hashlib.sha256(array.tobytes()).digest()) for array in arrays)
-
-
-def outputs_of(session: Session, arrays: Sequence[Array]) -> list[Array]:
-    """Neither the inputs nor the model's state change."""
-    try:
-        return session.run([array.copy() for array in arrays])
-    finally:
-        session.reset()
 
 
 def error_of(actual: Sequence[Array], expected: Sequence[Array]) -> float:

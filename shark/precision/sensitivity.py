@@ -11,11 +11,11 @@ import numpy as np
 
 from shark.errors import InputError
 from shark.precision.ops import Op
-from shark.precision.samples import error_of, outputs_of
+from shark.precision.samples import error_of
 from shark.runtime.devices import Device
 from shark.runtime.executable import Executable
 from shark.runtime.formats import FORMATS, narrow_columns, widen_columns
-from shark.runtime.session import Session
+from shark.runtime.session import Session, outputs_of
 from shark.runtime.tensors import Array
 from shark.runtime.weights import Weights
 

@@ -1,6 +1,5 @@
 """The container of saved models and bundles: a ZIP file, whose checksums guard every member, with a manifest."""
 
-import json
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shark.documents import DocumentFormat
 from shark.errors import SharkError
 from shark.files import PathLike, replacing
 from shark.runtime.tensors import Array, aligned_bytes
@@ -17,17 +17,17 @@ _CHUNK = 1 << 20
 
 
 def write_archive(
-    path: PathLike, kind: str, version: int, manifest: Mapping[str, Any], members: Mapping[str, bytes | Array]
+    path: PathLike, format: DocumentFormat, manifest: Mapping[str, Any], members: Mapping[str, bytes | Array]
 ) -> None:
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-        archive.writestr(_MANIFEST, json.dumps({"format": kind, "version": version, **manifest}, indent=1))
+        archive.writestr(_MANIFEST, format.dumps(manifest))
         for name, content in members.items():
             with archive.open(name, "w", force_zip64=True) as member:
                 member.write(content if isinstance(content, bytes) else content.data)
 
 
 @contextmanager
-def open_archive(path: PathLike, kind: str, version: int) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
+def open_archive(path: PathLike, format: DocumentFormat) -> Iterator[tuple[dict[str, Any], zipfile.ZipFile]]:
     """Yields the manifest and the archive. Whatever goes wrong in reading them becomes a SharkError."""
     try:
         stream = Path(path).expanduser().open("rb")
@@ -40,14 +40,7 @@ def open_archive(path: PathLike, kind: str, version: int) -> Iterator[tuple[dict
                 for member in archive.infolist()
             ):
                 raise zipfile.BadZipFile("its members are not stored as shark stores them")
-            manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format"] != kind:
-                raise SharkError(f"{path} is a {manifest['format']}, not a {kind}.")
-            if manifest["version"] > version:
-                raise SharkError(
-                    f"{path} has format version {manifest['version']}, and this shark reads {version}. Upgrade shark."
-                )
-            yield manifest, archive
+            yield format.loads(archive.read(_MANIFEST), path), archive
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -55,11 +48,12 @@ def open_archive(path: PathLike, kind: str, version: int) -> Iterator[tuple[dict
         OSError,
         LookupError,
         TypeError,
+        AttributeError,
         ValueError,
         RuntimeError,
     ) as error:
         raise SharkError(
-            f"{path} is damaged, or is not a {kind} ({error}). Copy it again, or write it anew."
+            f"{path} is damaged, or is not a {format.name} ({error}). Copy it again, or write it anew."
         ) from error
 
 

@@ -2,9 +2,8 @@
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from shark.errors import DeviceError
 from shark.files import PathLike
@@ -14,17 +13,11 @@ from shark.runtime.dispatches import Dispatches
 from shark.runtime.executable import Executable
 from shark.runtime.profiling import Profile, benchmark_command, dispatch_seconds
 from shark.runtime.saved import Source, read_model, write_model
-from shark.runtime.session import Session
+from shark.runtime.session import Runs, Session
 from shark.runtime.signature import as_arguments
 from shark.runtime.tensors import Array, framework_of, from_numpy
 
 _COMPILE_ONLY = "This runner was built with compile_only=True. Build it without that to run it."
-
-
-class Runs(Protocol):
-    def run(self, arrays: Sequence[Array]) -> list[Array]: ...
-
-    def reset(self) -> None: ...
 
 
 class CompiledModel:

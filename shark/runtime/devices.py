@@ -6,13 +6,14 @@ import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import iree.runtime as rt
 from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from shark.errors import DeviceError
 from shark.runtime import cpu, gpus
-from shark.targets import ALIASES, TARGETS, WORKER_SCRATCH_BYTES, Target
+from shark.targets import ALIASES, GPU_KINDS, TARGETS, WORKER_SCRATCH_BYTES, Target
 
 # Devices stay open on purpose, as do runners that a daemon thread holds. Neither is worth a report at exit.
 disable_leak_checker()
@@ -32,14 +33,15 @@ class Device:
 
     @staticmethod
     def parse(name: str, threads: int | None = None) -> "Device":
-        parts = re.fullmatch(r"cpu|(cuda|gpu|vulkan)(?::(\d{1,4}))?", str(name).strip().lower())
+        parts = re.fullmatch(rf"cpu|(gpu|{'|'.join(GPU_KINDS)})(?::(\d{{1,4}}))?", str(name).strip().lower())
         if not parts:
-            raise DeviceError(f"Unknown device {name!r}. Use cpu, cuda (or gpu), cuda:N, vulkan or vulkan:N.")
-        if threads is not None and (type(threads) is not int or threads < 1):
+            numbered = ", ".join(f"{kind}, {kind}:N" for kind in GPU_KINDS)
+            raise DeviceError(f"Unknown device {name!r}. Use cpu, {numbered}, or gpu, which is cuda.")
+        if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or threads < 1):
             raise DeviceError(f"threads must be a whole number of at least 1, not {threads!r}.")
         if parts[1]:
             return Device(parts[1].replace("gpu", "cuda"), int(parts[2] or 0))
-        return Device("cpu", threads=min(threads or cpu.usable_cpus(), MAX_THREADS))
+        return Device("cpu", threads=min(int(threads or cpu.usable_cpus()), MAX_THREADS))
 
     def __str__(self) -> str:
         return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.index}"
@@ -119,9 +121,7 @@ class Device:
     def _gpu(self) -> gpus.Gpu:
         found = gpus.find_gpus(self.kind)
         if self.index >= len(found):
-            present = [
-                f"{kind}:{i} ({gpu.name})" for kind in ("cuda", "vulkan") for i, gpu in enumerate(gpus.find_gpus(kind))
-            ]
+            present = [f"{kind}:{i} ({gpu.name})" for kind in GPU_KINDS for i, gpu in enumerate(gpus.find_gpus(kind))]
             raise DeviceError(
                 f"There is no device {self}. This machine has: {', '.join(['cpu', *present])}. Use one of those, "
                 f"or build without running: compile_only, with a target ({', '.join(TARGETS[self.kind])})."

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import iree.runtime as rt
 import numpy as np
@@ -23,6 +23,20 @@ _RUNTIME_ERRORS = (RuntimeError, ValueError, IndexError)  # IREE's statuses arri
 
 _instance = rt.VmInstance()
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Runs(Protocol):
+    def run(self, arrays: Sequence[Array]) -> list[Array]: ...
+
+    def reset(self) -> None: ...
+
+
+def outputs_of(session: Runs, arrays: Sequence[Array]) -> list[Array]:
+    """A trial call, which changes neither the inputs nor the model's state."""
+    try:
+        return session.run([array.copy() for array in arrays])
+    finally:
+        session.reset()
 
 
 class Session:

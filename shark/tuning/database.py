@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shark import iree_utils
+from shark.documents import check_version
 from shark.errors import SharkError
 from shark.runtime.timing import Speedup
 
@@ -52,8 +53,7 @@ class Database:
         self._path, self._scope = path, (hardware, threads, compiler or compiler_version())
         with self._transaction() as connection:
             (found,) = connection.execute("PRAGMA user_version").fetchone()
-            if found > VERSION:
-                raise SharkError(f"{path} has format version {found}, and this shark reads {VERSION}. Upgrade shark.")
+            check_version(path, found, VERSION)
             if found < VERSION:
                 connection.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} PRAGMA user_version = {VERSION}; COMMIT;")
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 
 from rich.console import Console
 from rich.live import Live
@@ -51,6 +52,7 @@ def tune(
     tensor_cores: bool = False,
     ray: str | None = None,
     target: str | None = None,
+    repro_dir: PathLike | None = None,
     progress: bool = True,
 ) -> TuningResult:
     """Searches for the config that runs `model` fastest on `inputs`, and writes it to `output`.
@@ -65,7 +67,7 @@ def tune(
         progress: Show a live table on standard error.
     """
     start = time.perf_counter()
-    if isinstance(budget_s, bool) or not isinstance(budget_s, int | float) or not 0 < budget_s < math.inf:
+    if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < math.inf:
         raise SharkError(f"budget_s must be a positive number of seconds, not {budget_s!r}.")
     check_tolerance(tolerance, calibration_inputs)
     if tolerance is not None and (ray or tensor_cores):
@@ -76,7 +78,7 @@ def tune(
     with contextlib.closing(backend), _display(progress) as show:
         first = checked_config(model_config_path, backend.target)
         database = open_database(backend.hardware, backend.target.arch, backend.device.threads)
-        compiler = Compiler(backend.target)
+        compiler = Compiler(backend.target, repro_dir)
         show("Reading the model")
         workshop = Workshop(model, inputs, dynamic_shapes, compiler, backend.device.threads)
         formats = first

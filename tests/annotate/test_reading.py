@@ -4,7 +4,8 @@ import pytest
 from support import cpu_entry
 
 import shark
-from shark.annotate.reading import MAX_BYTES, read_config
+from shark.annotate.reading import read_config
+from shark.json_files import MAX_BYTES
 
 CLEAN = json.dumps({"version": 1, "options": [cpu_entry([8, 16, 32], match={"m": 4})]}, indent=2)
 

@@ -54,3 +54,20 @@ def test_bad_files_are_explained(tmp_path, text, message):
     (tmp_path / "model.mlir").write_text(text)
     with pytest.raises(shark.ModelError, match=message):
         shark.SharkRunner(tmp_path / "model.mlir")
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("f32", np.float32), ("f64", np.float64)])
+def test_a_lookup_out_of_range_gives_nan(tmp_path, element, dtype):
+    (tmp_path / "model.mlir").write_text(f"""
+    func.func @main(%table: tensor<9x{element}>, %ids: tensor<4xi64>) -> tensor<4x{element}> {{
+      %empty = tensor.empty() : tensor<4x{element}>
+      %found = linalg.map ins(%ids : tensor<4xi64>) outs(%empty : tensor<4x{element}>) (%id: i64, %_: {element}) {{
+        %index = arith.index_cast %id : i64 to index
+        %value = tensor.extract %table[%index] : tensor<9x{element}>
+        linalg.yield %value : {element}
+      }}
+      return %found : tensor<4x{element}>
+    }}""")
+    runner = shark.SharkRunner(tmp_path / "model.mlir")
+    found = runner(np.arange(9, dtype=dtype), np.array([8, 9, -1, 1 << 40]))
+    np.testing.assert_array_equal(found, [8, np.nan, np.nan, np.nan])

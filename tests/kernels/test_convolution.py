@@ -161,3 +161,10 @@ def test_tokens_that_become_an_image_keep_their_channels_last():
 
     model = Function(mix, normal(8, 24), normal(24, 1, 3, 3))
     assert ops(matches_torch(model, normal(1, 42, 8))) == ["matmul", "window"]
+
+
+@pytest.mark.parametrize("factor", [2, 1.5])
+def test_nearest_upsampling_with_a_dynamic_height(factor):
+    model = nn.Sequential(nn.Upsample(scale_factor=factor), nn.MaxPool2d(3, 1, 1) if factor == 2 else nn.Tanh())
+    runner = shark.SharkRunner(model, (normal(2, 3, 6, 4),), dynamic_shapes=({0: "batch", 2: "height"},))
+    assert_close(runner(x := torch.as_tensor(normal(3, 3, 9, 4))), model(x))

@@ -40,7 +40,7 @@ def formats(runner):
 
 def test_a_fragile_op_stays_wider_and_the_choice_is_reproducible(tmp_path):
     model, unseen = uneven(), normal(8, 128, seed=99)
-    runner = shark.SharkRunner(model, SAMPLES[0], tolerance=4e-3, calibration_inputs=SAMPLES)
+    runner = shark.SharkRunner(model, SAMPLES[0], tolerance=np.float32(4e-3), calibration_inputs=SAMPLES)
     assert formats(runner) == ["int16", "int8"]
     assert_close(runner(unseen), model(torch.as_tensor(unseen)).detach(), 4e-3)
     assert f"{runner.relative_error:.1e}" in repr(runner.dispatches) and 1e-5 < runner.relative_error < 4e-3

@@ -3,7 +3,6 @@
 import argparse
 import json
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +24,7 @@ from shark.errors import ModelError, SharkError
 from shark.runner import prepare
 from shark.runtime.dispatches import Dispatches
 from shark.runtime.tensors import Array
+from shark.runtime.timing import seconds_of
 from shark.tables import Table
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L12-v2"
@@ -76,14 +76,7 @@ def main(load: Callable[[Path], Any], extra: str, description: str | None, argum
     add_flag(parser, "model", default=DEFAULT_MODEL, help=f"a hub name or a folder (default: {DEFAULT_MODEL})")
     add_flag(parser, "sequence_length", type=whole_number(2), default=512, help="tokens (default: 512)")
     add_flag(parser, "save_mlir", nargs="?", const="minilm.mlir", metavar="FILE", help="write the IR")
-    add_flag(
-        parser,
-        "save_vmfb",
-        nargs="?",
-        const="minilm.vmfb",
-        metavar="FILE",
-        help="write the binary and weights",
-    )
+    add_flag(parser, "save_vmfb", nargs="?", const="minilm.vmfb", metavar="FILE", help="write the binary and weights")
     add_flag(parser, "num_warmup_iterations", type=whole_number(0), default=2, help="untimed calls (default: 2)")
     add_flag(parser, "num_iterations", type=whole_number(1), default=10, help="timed calls (default: 10)")
     add_flag(
@@ -109,15 +102,8 @@ def _run(load: Callable[[Path], Any], extra: str, options: argparse.Namespace) -
         batches = [tokenize(folder, sentence, options.sequence_length) for sentence in SENTENCES]
         model = load(folder)
     if options.tune:
-        tuning = {key: value for key, value in settings.items() if key != "repro_dir"}
-        shark.tune(
-            model,
-            batches[0],
-            budget_s=options.budget_s,
-            output=options.tune,
-            tensor_cores=options.tensor_cores,
-            **tuning,
-        )
+        tuning = {"budget_s": options.budget_s, "output": options.tune, "tensor_cores": options.tensor_cores}
+        shark.tune(model, batches[0], **tuning, **settings)
         settings["model_config_path"] = options.tune
     with step("Compiling" if options.compile_only else "Compiling, and checking against the framework"):
         runner = shark.SharkRunner(model, batches[0], **settings, compile_only=options.compile_only)
@@ -131,7 +117,7 @@ def _run(load: Callable[[Path], Any], extra: str, options: argparse.Namespace) -
     with step("Running"):
         embeddings = np.stack([_embed(runner, batch) for batch in batches])
         calls = options.num_warmup_iterations + options.num_iterations
-        times = [_milliseconds(runner, batches[0]) for _ in range(calls)][options.num_warmup_iterations :]
+        times = [seconds_of(lambda: runner.forward(batches[0])) * 1e3 for _ in range(calls)][-options.num_iterations :]
     similarities = embeddings @ embeddings.T
     rows = [[f"{i + 1}. {text}", *(f"{x:5.2f}" for x in similarities[i])] for i, text in enumerate(SENTENCES)]
     print(Table(["Cosine similarity", *(f"{i + 1:5}" for i in range(len(SENTENCES)))], rows))
@@ -161,12 +147,6 @@ def _embed(runner: Any, batch: dict[str, Array]) -> Array:
     total = runner.forward(batch)["last_hidden_state"][batch["attention_mask"] == 1].sum(0)
     embedding: Array = total / np.linalg.norm(total)
     return embedding
-
-
-def _milliseconds(runner: Any, batch: dict[str, Array]) -> float:
-    start = time.perf_counter()
-    runner.forward(batch)
-    return (time.perf_counter() - start) * 1e3
 
 
 def _config_summary(dispatches: Dispatches, path: str | None) -> str:

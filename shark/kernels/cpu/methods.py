@@ -10,15 +10,16 @@ from shark.runtime.formats import F32, FORMATS, MAX_DEPTH, Format
 from shark.targets import CpuTarget
 
 
+def has_narrow_depth(operand: Operand) -> bool:
+    """Whether a matmul's K is fixed, and short enough for scratch memory. Attention has limits of its own."""
+    longest = MAX_DEPTH if operand.as_matrices() else DEFAULT_MAX_KEYS
+    return isinstance(operand.k.size, int) and operand.k.size <= longest
+
+
 def format_for(
-    choice: Choice | None, operand: Operand, target: CpuTarget, notes: list[str], may_narrow: bool | None = None
+    choice: Choice | None, operand: Operand, target: CpuTarget, notes: list[str], may_narrow: bool
 ) -> Format:
-    """By default K must be fixed, and short enough for scratch memory. Attention has limits of its own."""
     format, is_weight = FORMATS[(choice and choice.entry.precision) or "f32"], bool(operand.as_matrices())
-    if may_narrow is None:
-        may_narrow = isinstance(operand.k.size, int) and operand.k.size <= (
-            MAX_DEPTH if is_weight else DEFAULT_MAX_KEYS
-        )
     if format is not F32 and not may_narrow:
         notes.append(f"f32, since K is dynamic or too long for {format.name}")
         return F32

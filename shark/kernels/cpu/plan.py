@@ -13,7 +13,7 @@ from shark.graph.read import Graph
 from shark.graph.sizes import ceil_div, input_symbols, largest, typical
 from shark.kernels.cpu.attention import MAX_KEYS, MAX_NARROW_HEAD, MAX_NARROW_KEYS, attention_kernel, rows_at_once
 from shark.kernels.cpu.matmul import matmul_kernel
-from shark.kernels.cpu.methods import format_for, own_format, winograd_for
+from shark.kernels.cpu.methods import format_for, has_narrow_depth, own_format, winograd_for
 from shark.kernels.cpu.narrowing import on_words
 from shark.kernels.cpu.packing import DEFAULT_MAX_KEYS, Operand, Panels
 from shark.kernels.cpu.steps import Steps
@@ -30,7 +30,6 @@ from shark.kernels.cpu.tiles import (
 )
 from shark.kernels.cpu.winograd import Convolution
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
-from shark.kernels.fusion import split_k
 from shark.kernels.groups import Group, groups_of
 from shark.kernels.layout import with_reordered_image
 from shark.kernels.plan import Plan
@@ -82,7 +81,7 @@ class Planner:
     def add(self, group: Group, choices: Sequence[Choice | None]) -> None:
         """`choices` has the config's entry, if any, for each of the group's matmuls."""
         output, value = next(iter(group.values.items()))
-        form, self.steps.indices = form_of(output, value), tuple(matmul.index for matmul in group.matmuls)
+        form, first = form_of(output, value), len(self.steps.kernels)
         if isinstance(form, RowProgram):
             self.steps.add_rows(form, value)
         elif isinstance(form, Attention):
@@ -95,6 +94,7 @@ class Planner:
                     self.steps.add_rows(cast(RowProgram, form_of(copy, copying)), copying)
                     group = dataclasses.replace(group, values={output: value})
             self._add_matmuls(group, choices)
+        self.steps.credit(first, tuple(matmul.index for matmul in group.matmuls))
 
     def _record(self, shape: MatmulShape, entry: Entry, choice: Choice | None) -> None:
         kept = choice.entry.model_dump(include={"precision", "winograd"}) if choice else {}
@@ -103,13 +103,9 @@ class Planner:
     def _add_matmuls(self, group: Group, choices: Sequence[Choice | None]) -> None:
         choice = choices[0]
         parts = choice.entry.split_k if choice else 1
-        values, sums = group.values, {}
-        if parts > 1:
-            pairs = [list(split_k(output, value, parts).items()) for output, value in values.items()]
-            values, sums = dict(pair[0] for pair in pairs), dict(pair[1] for pair in pairs)
-        forms = [cast(Contraction, form_of(output, value)) for output, value in values.items()]
+        forms, sums = group.split(parts)
         operands, notes = [_rhs(form) for form in forms], list[str]()
-        format = format_for(choice, operands[0], self._target, notes)
+        format = format_for(choice, operands[0], self._target, notes, has_narrow_depth(operands[0]))
         if not (choice and choice.entry.precision) and all(each.rhs.tensor.is_bf16 for each in forms):
             format = own_format(forms[0], operands[0], self._target)
         winograd = winograd_for(choice, forms[0], format, notes) if operands[0].as_matrices() else None
@@ -121,10 +117,7 @@ class Planner:
         columns = self._columns.get((parts_packed, format.name, winograd.tile if winograd else 0))
         tiles = self._matmul_tiles(choice, forms, format, columns, notes)
         panels = self.steps.pack(operands, tiles.columns, format, winograd)
-        shape = group.joint_shape or group.matmuls[0].shape
-        row = _row(shape, tiles, group, choices, notes, [format], parts)
-        if len(forms) > 1:
-            row = dataclasses.replace(row, op=f"{len(forms)} {'convs' if shape.is_convolution else 'matmuls'} as one")
+        shape, row = group.shape, _row(tiles, group, choices, notes, [format], parts)
         self._record(shape, entry_for(tiles, first.batch.size != 1, parts, first.transposed), choice)
         if format.group > 1:
             rows = self.steps.narrow(first, format)
@@ -140,8 +133,8 @@ class Planner:
         if winograd:
             plain = self.steps.in_rows(operands[0]) if format is F32 else None
             self.steps.add_step(winograd.output_kernel(self._target, plain), shape.dimensions)
-        for output, value in sums.items():
-            self.steps.add_rows(cast(RowProgram, form_of(output, value)), value)
+        for total in sums:
+            self.steps.add_rows(*total)
 
     def _matmul_tiles(
         self, choice: Choice | None, forms: list[Contraction], format: Format, columns: int | None, notes: list[str]
@@ -164,9 +157,7 @@ class Planner:
         mix, depth, key, notes = form.mix, form.scores.over, form.mix.dot.over, list[str]()
         operands = Operand(cast(Load, form.scores.rhs), mix.batch, depth, key), _rhs(mix)
         is_short = largest(key.size, DEFAULT_MAX_KEYS) <= MAX_NARROW_KEYS and depth.size in range(MAX_NARROW_HEAD + 1)
-        formats = [
-            format_for(*pair, self._target, notes, may_narrow=is_short) for pair in zip(choices, operands, strict=False)
-        ]
+        formats = [format_for(*pair, self._target, notes, is_short) for pair in zip(choices, operands, strict=False)]
         first, second = (
             self._tiles(choice, Problem.of(mix.batch.size, mix.m.size, [each.n.size], each.k.size, format), notes)
             for choice, each, format in zip(choices, operands, formats, strict=False)
@@ -190,7 +181,7 @@ class Planner:
         for matmul, tiles, choice in zip(group.matmuls, (first, second), choices, strict=True):
             self._record(matmul.shape, entry_for(tiles, matmul.shape.is_batched), choice)
         notes.append(f"second vector tile {second.rows}x{second.columns}x{second.unroll}")
-        row = dataclasses.replace(_row(group.matmuls[0].shape, first, group, choices, notes, formats), op="attention")
+        row = _row(first, group, choices, notes, formats)
         self.steps.add_kernel(attention_kernel(form, keys, values, first, second, self._target), row)
 
     def _attention_share(self, mix: Contraction, rows: int) -> tuple[int, int]:
@@ -216,7 +207,6 @@ class Planner:
 
 
 def _row(
-    shape: MatmulShape,
     tiles: Tiles,
     group: Group,
     choices: Sequence[Choice | None],
@@ -224,20 +214,13 @@ def _row(
     formats: Sequence[Format],
     parts: int = 1,
 ) -> Dispatch:
-    batch = (tiles.batch,) if shape.is_batched or parts > 1 else ()
-    entries = tuple(dict.fromkeys(choice.number for choice in choices if choice))
-    return Dispatch(
-        op=shape.op,
-        shape=shape.dimensions,
-        source="config" if entries else "untuned",
-        entries=entries,
-        matmuls=len(group.matmuls),
-        flops=sum(matmul.shape.flops for matmul in group.matmuls),
+    batch = (tiles.batch,) if group.shape.is_batched or parts > 1 else ()
+    return dataclasses.replace(
+        group.row(choices),
         pipeline="CPU",
         work_group_tile_sizes=(*batch, tiles.m, tiles.n, tiles.k),
         vector_tile_sizes=(tiles.rows, tiles.columns, tiles.unroll),
         split_k=parts,
         precision=", ".join(dict.fromkeys(each.name for each in formats)) if set(formats) != {F32} else "",
         notes=tuple(notes),
-        location=group.matmuls[0].location,
     )

@@ -28,7 +28,6 @@ class Steps:
         self._target = target
         self._panels: dict[object, Panels] = {}
         self._narrow_rows: dict[object, NarrowRows] = {}
-        self.indices: tuple[int, ...] = ()  # of the matmuls in the group being added
         self._stored: dict[Tensor, Expr] = {}
         self._row_programs: dict[Tensor, tuple[int, RowProgram]] = {}  # with their places in `kernels`
 
@@ -39,9 +38,12 @@ class Steps:
         sizes = [tensor.size for tensor in (*kernel.outputs, *kernel.inputs)]
         elements = sum(sizes) if row.matmuls else sum(min(typical(size), 16 * typical(sizes[0])) for size in sizes)
         is_fixed = all(isinstance(size, int) for size in sizes)
-        self.plan.rows[label] = dataclasses.replace(
-            row, indices=self.indices, elements=typical(elements) if is_fixed else None
-        )
+        self.plan.rows[label] = dataclasses.replace(row, elements=typical(elements) if is_fixed else None)
+
+    def credit(self, first: int, indices: tuple[int, ...]) -> None:
+        """The kernels from the place `first` on compute or prepare the matmuls at `indices`."""
+        for _, label in self.kernels[first:]:
+            self.plan.rows[label] = dataclasses.replace(self.plan.rows[label], indices=indices)
 
     def add_step(self, kernel: Kernel, shape: str) -> None:
         self.add_kernel(kernel, Dispatch(kernel.name.replace("_", " "), shape, "untuned"))

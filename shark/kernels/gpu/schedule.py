@@ -152,13 +152,19 @@ def _operand_type(choice: Choice, shape: MatmulShape) -> str:
     return asked or possible[0]
 
 
-def _tile(choice: Choice, shape: MatmulShape) -> tuple[int, int, int]:
-    entry = choice.entry
-    if not entry.work_group_tile_sizes:
-        raise choice.error("work_group_tile_sizes", "missing. A GPU entry needs it, as [M, N, K].")
-    *batch, m, n, k = entry.work_group_tile_sizes
+def asked_tile(choice: Choice) -> tuple[int, int, int] | None:
+    if not choice.entry.work_group_tile_sizes:
+        return None
+    *batch, m, n, k = choice.entry.work_group_tile_sizes
     if any(size != 1 for size in batch):
         raise choice.error("work_group_tile_sizes", "a GPU work group takes one matrix of a batch. Start it with 1.")
+    return m, n, k
+
+
+def _tile(choice: Choice, shape: MatmulShape) -> tuple[int, int, int]:
+    if not (tile := asked_tile(choice)):
+        raise choice.error("work_group_tile_sizes", "missing. A GPU entry needs it, as [M, N, K].")
+    entry, (m, n, k) = choice.entry, tile
     for name, size, extent in (("M", m, shape.m), ("N", n, shape.n), ("K", k, shape.k // entry.split_k)):
         if extent % size:
             split = " after the split" if name == "K" and entry.split_k > 1 else ""

@@ -14,7 +14,7 @@ from typing import cast
 from shark.graph.expr import Const, Expr, Gather, Load, Op, Position, Tensor, find, indices_in, tensors_read, walk
 from shark.graph.index import Index, Var
 from shark.graph.sizes import Size, example
-from shark.kernels.gpu.canonical import F16_OVERFLOW
+from shark.kernels.gpu.function import F16_OVERFLOW
 from shark.kernels.triton import ops
 from shark.kernels.triton.kernel import FUNCTION, TritonKernel
 

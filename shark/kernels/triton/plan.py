@@ -11,7 +11,6 @@ from shark.graph.matmuls import Matmul, MatmulShape
 from shark.graph.read import Graph
 from shark.graph.sizes import example
 from shark.kernels.forms import Attention, Contraction, RowProgram, form_of
-from shark.kernels.fusion import split_k
 from shark.kernels.groups import MAX_SIDE_BY_SIDE, Group, groups_of
 from shark.kernels.plan import Plan
 from shark.kernels.triton.attention import attention_kernel, fits_one_kernel
@@ -80,9 +79,7 @@ class TritonPlanner:
                 for matmul, choice in zip(group.matmuls, choices, strict=True):
                     self.precisions[matmul.serial] = precision_of(choice, target)
                 if triton_version() is None:
-                    raise choices[0].error(
-                        "pipeline", f"{PIPELINE} needs Triton. Run: pip install 'shark-iree-sdk[cuda]'"
-                    )
+                    raise choices[0].error("pipeline", f"{PIPELINE} needs Triton. Install shark's `cuda` extra.")
                 if isinstance(form, Attention):
                     self._add_attention(form, group, choices)
                 else:
@@ -105,25 +102,16 @@ class TritonPlanner:
         )
 
     def _add_matmuls(self, group: Group, choices: Sequence[Choice]) -> None:
-        shape, parts = group.joint_shape or group.matmuls[0].shape, choices[0].entry.split_k
-        settings = matmul_settings(choices[0], shape, self._target)
-        values, sums = group.values, {}
+        settings = matmul_settings(choices[0], group.shape, self._target)
         if settings.precision == "tf32":
-            ops = (matmul.op for matmul in group.matmuls)
-            values = {
-                out: with_k_innermost(out, value, op) for (out, value), op in zip(values.items(), ops, strict=True)
-            }
-        if parts > 1:
-            pairs = [list(split_k(output, value, parts).items()) for output, value in values.items()]
-            values, sums = dict(pair[0] for pair in pairs), dict(pair[1] for pair in pairs)
-        forms = [cast(Contraction, form_of(output, value)) for output, value in values.items()]
+            pairs = zip(group.values.items(), group.matmuls, strict=True)
+            values = {output: with_k_innermost(output, value, matmul.op) for (output, value), matmul in pairs}
+            group = dataclasses.replace(group, values=values)
+        forms, sums = group.split(choices[0].entry.split_k)
         kernel = matmul_kernel(forms, settings.transposed() if forms[0].transposed else settings)
-        row = self._row(shape, settings, group.matmuls, choices)
-        if len(forms) > 1:
-            row = dataclasses.replace(row, op=f"{len(forms)} matmuls as one")
-        self._add(Launch(kernel, row, choices[0]))
-        for output, value in sums.items():
-            self._add_rows(cast(RowProgram, form_of(output, value)))
+        self._add(Launch(kernel, self._row(settings, group, choices), choices[0]))
+        for form, _ in sums:
+            self._add_rows(form)
 
     def _add_attention(self, form: Attention, group: Group, choices: Sequence[Choice]) -> None:
         scores, mix = group.matmuls
@@ -131,27 +119,19 @@ class TritonPlanner:
         queries, keys, width = (example(var.size) for var in (form.mix.m, form.mix.dot.over, form.mix.n))
         shapes = [MatmulShape(1, queries, keys, scores.shape.k), MatmulShape(1, queries, width, keys)]
         settings = attention_settings(choices[0], choices[1], shapes, self._target)
-        row = dataclasses.replace(self._row(scores.shape, settings, group.matmuls, choices), op="attention")
+        row = self._row(settings, group, choices)
         second = dataclasses.replace(settings, n=side_for(width), k=settings.n, precision=self.precisions[mix.serial])
         self._plan.entries.setdefault(mix.shape, []).append(second.entry(mix.shape))
         self._values_of[mix.serial] = int(not form.mix.transposed)
         self._add(Launch(attention_kernel(form, settings, second.precision), row, choices[0]))
 
-    def _row(
-        self, shape: MatmulShape, settings: Settings, matmuls: Sequence[Matmul], choices: Sequence[Choice]
-    ) -> Dispatch:
-        """Also records the settings, as the entry for `shape`."""
-        entry = settings.entry(shape, choices[0].entry.split_k)
-        self._plan.entries.setdefault(shape, []).append(entry)
-        precisions = dict.fromkeys(self.precisions[matmul.serial] for matmul in matmuls)
-        return Dispatch(
-            op=shape.op,
-            shape=shape.dimensions,
-            source="config",
-            entries=tuple(dict.fromkeys(choice.number for choice in choices)),
-            matmuls=len(matmuls),
-            indices=tuple(matmul.index for matmul in matmuls),
-            flops=sum(matmul.shape.flops for matmul in matmuls),
+    def _row(self, settings: Settings, group: Group, choices: Sequence[Choice]) -> Dispatch:
+        """Also records the settings, as the entry for the group's shape."""
+        entry = settings.entry(group.shape, choices[0].entry.split_k)
+        self._plan.entries.setdefault(group.shape, []).append(entry)
+        precisions = dict.fromkeys(self.precisions[matmul.serial] for matmul in group.matmuls)
+        return dataclasses.replace(
+            group.row(choices),
             pipeline=PIPELINE,
             work_group_tile_sizes=tuple(entry.work_group_tile_sizes or ()),
             work_group_sizes=tuple(entry.work_group_sizes or ()),
@@ -159,5 +139,4 @@ class TritonPlanner:
             split_k=entry.split_k,
             precision="" if list(precisions) == ["f32"] else ", ".join(precisions),
             notes=settings.notes,
-            location=matmuls[0].location,
         )

@@ -10,7 +10,7 @@ from shark.annotate.assign import Choice
 from shark.annotate.config import Entry
 from shark.graph.matmuls import MatmulShape
 from shark.graph.sizes import Size, ceil_div
-from shark.kernels.gpu.schedule import ENOUGH_WORK_GROUPS, check_registers, threads_of
+from shark.kernels.gpu.schedule import ENOUGH_WORK_GROUPS, asked_tile, check_registers, threads_of
 from shark.kernels.triton.builder import covering
 from shark.kernels.triton.kernel import WARP
 from shark.targets import GpuTarget
@@ -103,18 +103,13 @@ def _whole(shape: MatmulShape, parts: int) -> tuple[int, int, int]:
 
 
 def _asked_tile(choice: Choice) -> tuple[int, int, int] | None:
-    if not choice.entry.work_group_tile_sizes:
-        return None
-    *batch, m, n, k = choice.entry.work_group_tile_sizes
-    if any(size != 1 for size in batch):
-        raise choice.error("work_group_tile_sizes", "a GPU work group takes one matrix of a batch. Start it with 1.")
-    if any(size != side_for(size) for size in (m, n, k)):
+    if (tile := asked_tile(choice)) and any(size != side_for(size) for size in tile):
         raise choice.error(
             "work_group_tile_sizes",
-            f"{PIPELINE} needs powers of two from {_MIN_SIDE} on. Use {[side_for(size) for size in (m, n, k)]}: "
+            f"{PIPELINE} needs powers of two from {_MIN_SIDE} on. Use {[side_for(size) for size in tile]}: "
             "they need not divide the op.",
         )
-    return m, n, k
+    return tile
 
 
 def _warps(choice: Choice, sums: int, target: GpuTarget) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import aten, is_static
+from shark.frontends.torch.rules import aten, is_static
 
 # These return their first argument if they have nothing to write into it.
 _WRITES = {aten.index_put.default: 2, aten.slice_scatter.default: 1, aten.select_scatter.default: 1}

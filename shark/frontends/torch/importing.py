@@ -11,8 +11,8 @@ from iree.compiler.extras.fx_importer import SYMBOLIC_TORCH_OPS, ContextCache, F
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
 from shark.errors import CompileError, ModelError
-from shark.frontends import torch_edges, torch_indices, torch_locations, torch_rewrites, torch_shapes, torch_state
 from shark.frontends.functions import weight_as
+from shark.frontends.torch import edges, indices, locations, rewrites, shapes, state
 from shark.iree_utils import Compiler, serialize
 from shark.runtime.signature import IndexCheck
 from shark.runtime.tensors import Array, TensorSpec, to_numpy
@@ -33,20 +33,20 @@ class Imported:
 
 def import_exported(exported: Any, compiler: Compiler) -> Imported:
     """Decomposes the ops that torch-mlir does not know or cannot lower, until none is left."""
-    table, tried = torch_rewrites.decompositions(), set[Any]()
+    table, tried = rewrites.decompositions(), set[Any]()
     while True:
         decomposed = _remove_effect_tokens(exported.run_decompositions(table))
         graph = decomposed.graph
-        torch_locations.keep_user_lines(graph)
-        torch_shapes.drop_assertions(graph)
+        locations.keep_user_lines(graph)
+        shapes.drop_assertions(graph)
         _refuse_unpredictable(graph)
-        changed, written = torch_state.expose_mutations(decomposed)
-        outputs = [torch_indices.spec_of(node) for node in graph.output_node().args[0][len(changed) + len(written) :]]
-        torch_rewrites.rewrite(decomposed)
-        checks = torch_indices.guard_indices(decomposed)
+        changed, written = state.expose_mutations(decomposed)
+        outputs = [indices.spec_of(node) for node in graph.output_node().args[0][len(changed) + len(written) :]]
+        rewrites.rewrite(decomposed)
+        checks = indices.guard_indices(decomposed)
         hooks = _WeightHooks()
         failing = [node for node in graph.nodes if _is_unknown(node.target)]
-        failing = failing or _curable([node for node in graph.nodes if torch_edges.reads_nothing(node)], tried)
+        failing = failing or _curable([node for node in graph.nodes if edges.reads_nothing(node)], tried)
         if not failing:
             importer = FxImporter(context=ir.Context(), hooks=hooks)
             hooks.module = importer.module
@@ -55,22 +55,21 @@ def import_exported(exported: Any, compiler: Compiler) -> Imported:
             source = serialize(importer.module)
             failing = _unlowered(graph, source, compiler, tried)
         if not failing:
-            state = {f"state{number}": tensor for number, tensor in enumerate(changed.values())}
-            weights = hooks.weights | {name: to_numpy(tensor) for name, tensor in state.items()}
-            return Imported(source, weights, state, written, outputs, checks)
+            held = {f"state{number}": tensor for number, tensor in enumerate(changed.values())}
+            weights = hooks.weights | {name: to_numpy(tensor) for name, tensor in held.items()}
+            return Imported(source, weights, held, written, outputs, checks)
         for node in failing:
             if not _curable([node], tried):
                 raise ModelError(
-                    f"The op {torch_indices.origin(node)} is not supported{_detail(node)}. "
-                    "Express it with other PyTorch ops."
+                    f"The op {indices.origin(node)} is not supported{_detail(node)}. Express it with other PyTorch ops."
                 )
         for op in {node.target for node in failing}:
-            table[op] = torch_rewrites.with_fallback(op, table.get(op))
+            table[op] = rewrites.with_fallback(op, table.get(op))
             tried.add(op)
 
 
 def _curable(nodes: list[Any], tried: set[Any]) -> list[Any]:
-    return [node for node in nodes if node.target not in tried and torch_rewrites.fallback(node.target)]
+    return [node for node in nodes if node.target not in tried and rewrites.fallback(node.target)]
 
 
 def _detail(node: Any) -> str:
@@ -102,13 +101,13 @@ def _unlowered(graph: Any, source: bytes, compiler: Compiler, tried: set[Any]) -
         suspects = _curable(
             [node for node in graph.nodes if torch.Tag.core not in getattr(node.target, "tags", ())], tried
         )
-        return named or [node for node in suspects if node.target.overloadpacket not in torch_rewrites.KEPT] or suspects
+        return named or [node for node in suspects if node.target.overloadpacket not in rewrites.KEPT] or suspects
     return []
 
 
 def _refuse_unpredictable(graph: Any) -> None:
     for node in graph.nodes:
-        where = torch_indices.origin(node)
+        where = indices.origin(node)
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             raise ModelError(
                 f"The model draws random numbers ({where}). "
@@ -123,7 +122,7 @@ def _refuse_unpredictable(graph: Any) -> None:
 
 class _Contexts(ContextCache):  # type: ignore[misc]
     def get_node_location(self, node: Any) -> ir.Location:
-        return torch_locations.location_of(node, self._c)
+        return locations.location_of(node, self._c)
 
 
 class _WeightHooks(FxImporterHooks):  # type: ignore[misc]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rules, aten, promoted, require
+from shark.frontends.torch.rules import Rules, aten, promoted, require
 
 RULES = Rules()
 

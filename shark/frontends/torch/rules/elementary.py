@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rules, aten, in_float32, polynomial
+from shark.frontends.torch.rules import Rules, aten, in_float32, polynomial
 
 RULES = Rules()
 _LARGE = 1e4  # Beyond this, adding 1 to a square changes nothing.

@@ -9,9 +9,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from shark.errors import ModelError
 from shark.frontends.calls import at
-from shark.frontends.torch_edges import insert, is_empty
-from shark.frontends.torch_rules import aten
-from shark.frontends.torch_scatters import MASKS
+from shark.frontends.torch.edges import insert, is_empty
+from shark.frontends.torch.rules import aten
+from shark.frontends.torch.rules.scatters import MASKS
 from shark.runtime.signature import IndexCheck
 from shark.runtime.tensors import TensorSpec
 

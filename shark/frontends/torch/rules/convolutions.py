@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rules, aten, is_static
+from shark.frontends.torch.rules import Rules, aten, is_static
 
 RULES = Rules()
 Sizes = Sequence[int]
@@ -77,3 +77,14 @@ def _group_norm(
     y = (x + for_channels(-mean)) * for_channels(scale)
     y = y if weight is None else y * weight.reshape(channels, *ones)
     return y if bias is None else y + bias.reshape(channels, *ones), mean, scale
+
+
+@RULES.of(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
+def _repeat_places(x: Any, sizes: Sizes | None, factors: Sequence[float] | None) -> Any:
+    """By a power of two, this is a broadcast. torch-mlir takes each place, and the size, through floats."""
+    if not factors or not all(factor in (1, 2, 4, 8, 16, 32) for factor in factors):
+        return NotImplemented
+    pairs = [(side, int(factor)) for side, factor in zip(x.shape[2:], factors, strict=True)]
+    spread = x.reshape(*x.shape[:2], *(size for side, _ in pairs for size in (side, 1)))
+    spread = spread.expand(*x.shape[:2], *(size for pair in pairs for size in pair))
+    return spread.reshape(*x.shape[:2], *map(math.prod, pairs)).contiguous()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rules, aten, is_static, positions, promoted
+from shark.frontends.torch.rules import Rules, aten, is_static, positions, promoted
 
 RULES = Rules()
 

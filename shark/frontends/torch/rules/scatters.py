@@ -1,4 +1,4 @@
-"""Rules that reduce the ops which take indices to the few whose indices `torch_indices` guards."""
+"""Rules that reduce the ops which take indices to the few whose indices `indices` guards."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rules, aten, is_static, positions, require
+from shark.frontends.torch.rules import Rules, aten, is_static, positions, require
 
 RULES = Rules()
 MASKS = (torch.bool, torch.uint8)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rules, aten, is_static
+from shark.frontends.torch.rules import Rules, aten, is_static
 
 RULES = Rules()
 

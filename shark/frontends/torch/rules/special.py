@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rule, Rules, aten, in_float32, polynomial
+from shark.frontends.torch.rules import Rule, Rules, aten, in_float32, polynomial
 
 RULES = Rules()
 

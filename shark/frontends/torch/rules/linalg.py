@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shark.frontends.torch_rules import Rule, Rules, aten, is_static, require
+from shark.frontends.torch.rules import Rule, Rules, aten, is_static, require
 
 RULES = Rules()
 MAX_SIZE = 32  # The steps are unrolled, so the time to compile grows with it.

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from shark.errors import ModelError
-from shark.frontends import torch_shapes, torch_state
 from shark.frontends.calls import FlatCall, framework_errors, parameter_names
 from shark.frontends.dimensions import resized
-from shark.frontends.torch_import import import_exported
+from shark.frontends.torch import shapes, state
+from shark.frontends.torch.importing import import_exported
 from shark.iree_utils import Compiler
 from shark.program import Program
 from shark.runtime.signature import by_name
@@ -30,21 +30,21 @@ def read(model: Any, inputs: object, dynamic_shapes: object, compiler: Compiler)
     call = FlatCall(function, parameter_names(model.forward), inputs, dynamic_shapes)
     # The tracer takes a size of 1 as fixed.
     ones = {d.name: 2 for d in call.dimensions if call.example[d.places[0][0]].shape[d.places[0][1]] == 1}
-    axes = (torch_shapes.export_axes(call.dimensions, len(call.example)),) if call.dimensions else None
+    axes = (shapes.export_axes(call.dimensions, len(call.example)),) if call.dimensions else None
     changed: list[str] = []
     flat = _Traced(model, call, changed.extend)
     with _quietly(), torch.no_grad():
-        with framework_errors("PyTorch could not export the model", _CHECK_INPUTS), torch_state.unchanged(model, []):
+        with framework_errors("PyTorch could not export the model", _CHECK_INPUTS), state.unchanged(model, []):
             exported = torch.export.export(
                 flat, _tensors(resized(call.example, call.dimensions, ones)), dynamic_shapes=axes
             )
         with framework_errors("Cannot import the model", "Express that part with other PyTorch ops."):
             imported = import_exported(exported, compiler)
-            dimensions = torch_shapes.learnt_dimensions(exported, call.dimensions)
+            dimensions = shapes.learnt_dimensions(exported, call.dimensions)
 
     def run(arrays: list[Array], calls: int = 1) -> list[list[Array]]:
         failing = framework_errors("The model fails in PyTorch", "Check the example inputs.")
-        with torch.no_grad(), failing, _as_traced(), torch_state.unchanged(model, list(imported.state.values())):
+        with torch.no_grad(), failing, _as_traced(), state.unchanged(model, list(imported.state.values())):
             return [[to_numpy(output).copy() for output in call(*_tensors(arrays))] for _ in range(calls)]
 
     # Some layers only cache a result in an attribute. Others keep state there, which a trace cannot see.
@@ -113,10 +113,10 @@ class _Traced(_Flat):
         self._report = report
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        torch_shapes.tie(self._call.dimensions, tensors)
-        before = torch_state.attributes(self.model)
+        shapes.tie(self._call.dimensions, tensors)
+        before = state.attributes(self.model)
         outputs = super().forward(*tensors)
-        self._report(torch_state.changed_attributes(self.model, before))
+        self._report(state.changed_attributes(self.model, before))
         return outputs
 
 

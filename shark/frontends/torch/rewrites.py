@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
-from shark.frontends import (
-    torch_arithmetic,
-    torch_convolutions,
-    torch_edges,
-    torch_elementary,
-    torch_fourier,
-    torch_linalg,
-    torch_ordering,
-    torch_pooling,
-    torch_scatters,
-    torch_shaping,
-    torch_special,
+from shark.frontends.torch import edges
+from shark.frontends.torch.rules import (
+    Rule,
+    arithmetic,
+    aten,
+    convolutions,
+    elementary,
+    fourier,
+    linalg,
+    ordering,
+    pooling,
+    scatters,
+    shaping,
+    special,
 )
-from shark.frontends.torch_rules import Rule, aten
 
 # torch-mlir lowers these to the forms that the generated kernels match, or with fewer views of dynamic sizes.
 KEPT = {
@@ -29,16 +30,16 @@ KEPT = {
 }
 
 _RULE_MODULES = (
-    torch_arithmetic,
-    torch_convolutions,
-    torch_elementary,
-    torch_fourier,
-    torch_linalg,
-    torch_ordering,
-    torch_pooling,
-    torch_scatters,
-    torch_shaping,
-    torch_special,
+    arithmetic,
+    convolutions,
+    elementary,
+    fourier,
+    linalg,
+    ordering,
+    pooling,
+    scatters,
+    shaping,
+    special,
 )
 
 # These import without complaint, and then fail or go wrong in IREE.
@@ -101,10 +102,10 @@ def _core() -> dict[Any, Rule]:
 
 
 def _outermost(rule: Rule, entered: set[Rule], skips_empty: bool = False) -> Rule:
-    """Leaves an op alone inside its own rule, and where `torch_edges` removes it."""
+    """Leaves an op alone inside its own rule, and where `edges` removes it."""
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if rule in entered or (skips_empty and torch_edges.is_empty(args[0])):
+        if rule in entered or (skips_empty and edges.is_empty(args[0])):
             return NotImplemented
         entered.add(rule)
         try:
@@ -140,7 +141,7 @@ _COMPARISONS = {op.Scalar for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt
 
 def rewrite(exported: Any) -> None:
     """The rewrites that come after decomposition."""
-    torch_edges.simplify(exported.graph)
+    edges.simplify(exported.graph)
     _convert_numbers(exported.graph)
 
 
@@ -151,7 +152,7 @@ def _convert_numbers(graph: Any) -> None:
             values = node.args[0].meta["val"]
             dtype = torch.result_type(values, node.args[1])
             if dtype != values.dtype:
-                node.update_arg(0, torch_edges.insert(node, aten._to_copy.default, node.args[0], dtype=dtype))
+                node.update_arg(0, edges.insert(node, aten._to_copy.default, node.args[0], dtype=dtype))
         elif node.target in (aten.full.default, aten.full_like.default) and isinstance(node.args[1], int | float):
             dtype = node.meta["val"].dtype
         else:
