@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Compiling the modules that are imported, as they are, is much quicker than compiling all that are installed.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(VENV)/.demo
@@ -20,7 +23,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[tf,examples]"
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[tf,examples]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python

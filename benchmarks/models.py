@@ -1,6 +1,7 @@
 """The models of suite.json. Each function returns a model, its inputs and, if any, its dynamic shapes."""
 
 import importlib
+import itertools
 
 import torch
 import transformers
@@ -82,6 +83,41 @@ def keras_application(name="MobileNetV2"):
 def recurrent(kind="LSTM", width=256, steps=64, batch=1):
     torch.manual_seed(0)
     return getattr(torch.nn, kind)(width, width, 2, batch_first=True).eval(), (noise(batch, steps, width),)
+
+
+def keras_lstm(width=256, steps=64):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.LSTM(width, return_sequences=True) for _ in range(2)]
+    return keras.Sequential([keras.Input((steps, width)), *layers]), (noise(1, steps, width).numpy(),)
+
+
+class UNet(torch.nn.Module):
+    def __init__(self, widths=(3, 32, 64, 128)):
+        super().__init__()
+        nn, pairs = torch.nn, list(itertools.pairwise(widths))
+
+        def block(inputs, outputs):
+            return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(8, outputs), nn.SiLU())
+
+        self.down = nn.ModuleList(block(*pair) for pair in pairs)
+        self.up = nn.ModuleList(nn.ConvTranspose2d(wide, narrow, 4, 2, 1) for narrow, wide in pairs[:0:-1])
+        self.merge = nn.ModuleList(block(2 * narrow, narrow) for narrow, _ in pairs[:0:-1])
+        self.last = nn.Conv2d(widths[1], 2, 1)
+
+    def forward(self, x):
+        skips = []
+        for block in self.down:
+            skips.append(x := block(torch.max_pool2d(x, 2) if skips else x))
+        for up, merge, skip in zip(self.up, self.merge, skips[-2::-1], strict=True):
+            x = merge(torch.cat([up(x), skip], 1))
+        return self.last(x)
+
+
+def unet(size=160):
+    torch.manual_seed(0)
+    return UNet().eval(), (noise(1, 3, size, size),)
 
 
 def mlp(batch=7):

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import os
 
@@ -9,6 +10,7 @@ from shark.runtime import cpu, gpus
 from shark.targets import CPU_TARGETS
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The frameworks' idle threads would spin beside the other tests.
 
 settings.register_profile(
     "seeded",
@@ -43,6 +45,16 @@ def arch(request, monkeypatch):
         stand_in = dataclasses.replace(host, arch=target.arch, lanes=target.lanes, registers=target.registers, dots=())
         monkeypatch.setitem(CPU_TARGETS, target.arch, stand_in)
     return target.arch
+
+
+def pytest_collection_finish():
+    # The frameworks leave millions of objects, which every full collection would walk again.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -66,7 +66,7 @@ def test_an_illegal_entry_is_named(planned, changes, where, field, problem):
 
 def test_without_triton_the_cure_is_named(planned, monkeypatch):
     monkeypatch.setattr(plan, "triton_version", lambda: None)
-    with pytest.raises(shark.ConfigError, match=r"pip install 'shark-iree-sdk\[cuda\]'"):
+    with pytest.raises(shark.ConfigError, match=r"`cuda` extra"):
         planned(triton_entry())
 
 

@@ -83,7 +83,7 @@ def test_exit_during_a_call(path, delay):
 @pytest.mark.parametrize(
     "work",
     [
-        "lambda i: runner(x[:1]), 1000, 100_000",
+        "lambda i, alone=shark.load(path, threads=1): (alone if i % 10 else runner)(x[:1]), 1000, 100_000",
         "lambda i: runner(np.ones((1000 - i * 7 % 1000, 256), np.float32)), 150, 1000",
         "lambda i: shark.load(path, threads=2)(x), 10, 200",
     ],
