@@ -3,9 +3,9 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
 from shark.errors import ConfigWarning
 from shark.graph.matmuls import MatmulShape
@@ -14,13 +14,16 @@ from shark.targets import TARGETS, Target
 VERSION = 1
 MAX_TILE = 1 << 20
 
-Size = Annotated[StrictInt, Field(ge=1)]
-Tile = Annotated[StrictInt, Field(ge=1, le=MAX_TILE)]
+Precision = Literal["f32", "tf32", "f16", "bf16", "int16", "int8"]
 Pipeline = Literal[
     "CPU", "GPU", "GPU_TENSORCORE", "GPU_TRITON", "SPIRVCooperativeMatrixVectorize", "SPIRVMatmulPromoteVectorize"
 ]
+_PIPELINES = {name.lower(): name for name in get_args(Pipeline)}
 
-Precision = Literal["f32", "tf32", "f16", "bf16", "int16", "int8"]
+# A script that divides writes 64.0.
+Whole = Annotated[StrictInt, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
+Size = Annotated[Whole, Field(ge=1)]
+Tile = Annotated[Whole, Field(ge=1, le=MAX_TILE)]
 
 
 class _Section(BaseModel):
@@ -37,7 +40,7 @@ class Match(_Section):
     k: Size | None = None
     stride: Size | None = None
     dtype: Literal["f16", "bf16", "f32", "f64", "i8", "i16", "i32", "i64"] | None = None
-    index: Annotated[StrictInt, Field(ge=0)] | None = None  # one op, by its place among all of the model's
+    index: Annotated[Whole, Field(ge=0)] | None = None  # one op, by its place among all of the model's
 
     @staticmethod
     def exactly(shape: MatmulShape) -> "Match":
@@ -56,11 +59,11 @@ class Match(_Section):
 
 class Entry(_Section):
     match: Match | None = None
-    pipeline: Pipeline
+    pipeline: Annotated[Pipeline, BeforeValidator(lambda name: _PIPELINES.get(str(name).strip().lower(), name))]
     work_group_tile_sizes: Annotated[list[Tile], Field(min_length=3, max_length=5)] | None = None
     work_group_sizes: Annotated[list[Tile], Field(min_length=1, max_length=3)] | None = None
     vector_tile_sizes: Annotated[list[Tile], Field(min_length=2, max_length=4)] | None = None
-    pipeline_depth: Annotated[StrictInt, Field(ge=0, le=64)] | None = None
+    pipeline_depth: Annotated[Whole, Field(ge=0, le=64)] | None = None
     split_k: Tile = 1
     precision: Precision | None = None  # of the operands. Sums are at least 32 bits wide.
     winograd: Literal[0, 2, 4] | None = None  # for 3x3 convolutions on the CPU

@@ -30,7 +30,7 @@ HEADINGS = (
 )
 _STYLE = (
     "body{font:15px system-ui,sans-serif;margin:2em;color:#222}table{border-collapse:collapse;margin:1em 0}"
-    "th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ddd}"
+    "th,td{padding:.3em .8em;text-align:left;border-bottom:1px solid #ddd}td:not(:last-child){white-space:nowrap}"
 )
 
 

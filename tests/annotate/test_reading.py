@@ -28,7 +28,7 @@ def test_files_from_notepad_and_powershell_read_like_clean_ones(tmp_path, encodi
         ),
         (CLEAN.replace('"m"', '"M"'), r"options\[0\].match.M.*mean 'm'"),
         (CLEAN.replace("options", "option"), "mean 'options'"),
-        (CLEAN.replace("CPU", "cpu"), r"options\[0\].pipeline.*mean 'CPU'"),
+        (CLEAN.replace("CPU", "CPUs"), r"options\[0\].pipeline.*mean 'CPU'"),
         (CLEAN.replace("16", "0"), r"work_group_tile_sizes\[1\].*not 0"),
         (CLEAN.replace("16", "-16"), "not -16"),
         (CLEAN.replace("16", "true"), "not True"),
@@ -58,3 +58,9 @@ def test_a_missing_file(tmp_path):
 def test_a_shipped_config_is_found_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert read_config("tuned_configs/minilm_cpu_config.json").target.device == "cpu"
+
+
+def test_whole_floats_and_any_case_of_a_pipeline_read_like_the_clean_file(write_config):
+    clean = read_config(write_config({"pipeline": "CPU", "match": {"m": 64}, "split_k": 2}))
+    typed = read_config(write_config({"pipeline": " cpu", "match": {"m": 64.0}, "split_k": 2.0}))
+    assert typed.to_json() == clean.to_json()
