@@ -64,6 +64,22 @@ def dynamic_against_static(model, dynamic):
         print(f"{tokens} tokens: dynamic runs at {Speedup.of(times['dynamic'], times['static'])} the static speed")
 
 
+@torch.no_grad()
+def through_torch_compile(model, inputs):
+    tensors = {name: torch.as_tensor(array) for name, array in inputs.items()}
+    calls = {"eager": model}
+    for name, options in (("default", {}), ("freezing", {"freezing": True})):
+        calls[name] = torch.compile(model, backend="shark", options=options)
+        assert relative_error(calls[name](**tensors)[0].numpy(), model(**tensors)[0].numpy()) < 1e-5
+
+    def turn(call):
+        call(**tensors)  # The last engine's workers go to sleep meanwhile.
+        return seconds_of(lambda: call(**tensors))
+
+    times = interleave({name: functools.partial(turn, call) for name, call in calls.items()}, 15)
+    print("torch.compile:", ", ".join(f"{name} {np.median(each) * 1e3:.1f} ms" for name, each in times.items()))
+
+
 def overhead():
     tensor = torch.ones(1, 4)
     runner, arrays = shark.SharkRunner(torch.nn.Linear(4, 4), (tensor,)), (tensor.numpy(),)
@@ -103,5 +119,6 @@ if __name__ == "__main__":
     loading(dynamic)
     dynamic_against_static(model, dynamic)
     agreement(model, inputs)
+    through_torch_compile(model, inputs)
     overhead()
     growth()

@@ -1,18 +1,18 @@
-"""`torch.compile(model, backend="shark", options={...})`. The options are some of SharkRunner's."""
+"""`torch.compile(model, backend="shark", options={...})`. The options are `freezing`, and some of SharkRunner's."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import xxhash
 
 from shark.errors import SharkError
 from shark.runner import SharkRunner
 from shark.runtime.tensors import to_numpy
 from shark.specializing import MAX_SHAPES
 
-_OPTIONS = ("device", "model_config_path", "threads", "verify", "target", "repro_dir")
-_SAMPLES, _MAX_WHOLE = 32, 1024
+_OPTIONS = ("device", "model_config_path", "threads", "verify", "target", "repro_dir", "freezing")
 
 
 def compile_graph(graph: Any, example: Sequence[Any], options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
@@ -29,8 +29,10 @@ def compile_graph(graph: Any, example: Sequence[Any], options: Mapping[str, Any]
         tensors = tuple(arguments[place] for place in inputs)
         if key not in builds or builds[key].is_stale():
             _check_options(options or {})  # Dynamo would wrap an error from outside the call in one of its own.
-            runner = _Runner(_Bound(graph, arguments, inputs), tensors, **options or {})
-            builds[key] = _Build(runner, [arguments[place] for place in weights])
+            settings = dict(options or {})
+            is_frozen = bool(settings.pop("freezing", False))
+            runner = _Runner(_Bound(graph, arguments, inputs), tensors, **settings)
+            builds[key] = _Build(runner, [arguments[place] for place in weights], is_frozen)
             if len(builds) > MAX_SHAPES:
                 builds.popitem(last=False)
         builds.move_to_end(key)
@@ -57,27 +59,18 @@ def _version(tensor: Any) -> int:
 
 
 class _Build:
-    """PyTorch does not count a change through `.data` or in inference mode, so the weights' values are watched too."""
+    """PyTorch does not count a change through `.data`, NumPy or inference mode, so only the values can tell of one."""
 
-    def __init__(self, runner: SharkRunner, weights: Sequence[Any]) -> None:
+    def __init__(self, runner: SharkRunner, weights: Sequence[Any], is_frozen: bool) -> None:
         self.runner = runner
         self._weights = weights  # They are kept, so that no other tensor can take their identity.
-        self._samples = [_sample(weight.detach()) for weight in weights if weight.numel()]
-        self._values = self._read()
+        self._digests = None if is_frozen else self._read()
 
     def is_stale(self) -> bool:
-        return self._read() != self._values
+        return self._digests is not None and self._read() != self._digests
 
-    def _read(self) -> list[bytes]:
-        return [to_numpy(sample).tobytes() for sample in self._samples]
-
-
-def _sample(weight: Any) -> Any:
-    """A view of values from all over its memory. Reading all of them would take as long as a small call."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    step = 1 if extent <= _MAX_WHOLE else extent // _SAMPLES | 1
-    view = weight.as_strided(((extent - 1) // step + 1,), (step,))
-    return to_numpy(view) if view.is_cpu else view
+    def _read(self) -> list[int]:
+        return [xxhash.xxh3_64_intdigest(to_numpy(weight).ravel("K").view("uint8").data) for weight in self._weights]
 
 
 class _Runner(SharkRunner):

@@ -21,7 +21,7 @@ def test_torch_compile_follows_new_shapes_and_new_weights(write_config, monkeypa
             x = torch.as_tensor(normal(rows, 32))
             assert_close(compiled(x), model(x))
         assert len(built) == 2 and all(runner.dispatches[0].source == "config" for runner in built)
-        for changed in (model[0].weight, model[0].weight.data, model[0].bias.data[7]):
+        for changed in (model[0].weight, model[0].weight.data[5, 7], model[0].bias.data):
             changed.mul_(2)
             assert_close(compiled(x), model(x))
 
@@ -29,4 +29,4 @@ def test_torch_compile_follows_new_shapes_and_new_weights(write_config, monkeypa
 def test_a_hugging_face_model():
     model, inputs = tiny_bert(1), as_torch(bert_inputs())
     with torch.no_grad():
-        assert_close(torch.compile(model, backend="shark")(**inputs), model(**inputs))
+        assert_close(torch.compile(model, backend="shark", options={"freezing": True})(**inputs), model(**inputs))
