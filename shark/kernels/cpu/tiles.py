@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shark.annotate.config import MAX_TILE, Entry
-from shark.graph.sizes import Size, ceil_div, typical
+from shark.graph.sizes import Size, ceil_div, spelt, typical
 from shark.kernels.cpu.dots import registers_for_sums
 from shark.runtime.formats import F32, Format
 from shark.targets import WORKER_SCRATCH_BYTES, CpuTarget
@@ -155,7 +155,7 @@ def fitted_tiles(
     if len(vector) == 3:
         tiles = dataclasses.replace(tiles, unroll=min(vector[2], MAX_UNROLL))
     if vector != (tiles.rows, tiles.columns, tiles.unroll)[: len(vector)]:
-        notes.append(f"vector tile {_spelt(vector)} refitted to {target.arch}")
+        notes.append(f"vector tile {spelt(*vector)} refitted to {target.arch}")
     if entry.work_group_tile_sizes:
         asked = batch, m, n, k = (1, *entry.work_group_tile_sizes)[-4:]
         if transposed:
@@ -170,7 +170,7 @@ def fitted_tiles(
         )
         tiles = within_scratch(tiles, problem)
         if asked != (tiles.batch, tiles.m, tiles.n, tiles.k):
-            notes.append(f"tile {_spelt(entry.work_group_tile_sizes)} fitted to the op and the vector tile")
+            notes.append(f"tile {spelt(*entry.work_group_tile_sizes)} fitted to the op and the vector tile")
     return tiles, notes
 
 
@@ -203,7 +203,3 @@ def even_share(extent: int, limit: int, multiple: int) -> int:
 
 def _last(sizes: Sequence[int] | None, count: int) -> tuple[int, ...]:
     return tuple(sizes or ())[-count:]
-
-
-def _spelt(sizes: Sequence[int]) -> str:
-    return "x".join(map(str, sizes))
