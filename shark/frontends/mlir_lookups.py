@@ -11,7 +11,7 @@ def guard_lookups(module: ir.Module) -> None:
     for lookup in operations(module, "tensor.extract"):
         table, *indices = lookup.operands
         for axis, index in enumerate(indices):
-            if _may_be_outside(index):
+            if _comes_from_data(index):
                 with module.context, lookup.location:
                     _guard(lookup, table, axis)
 
@@ -29,10 +29,7 @@ def _guard(lookup: ir.Operation, table: ir.Value, axis: int) -> None:
         lookup.result.replace_all_uses_except(marked, marked.owner.operation)
 
 
-def _may_be_outside(index: ir.Value) -> bool:
-    """Whether it depends on data, and is not the result of a clamp, as StableHLO's are."""
-    if not isinstance(index, ir.BlockArgument) and index.owner.name.startswith(("arith.min", "arith.max")):
-        return False
+def _comes_from_data(index: ir.Value) -> bool:
     pending, seen = [index], {index}
     while pending:
         value = pending.pop()

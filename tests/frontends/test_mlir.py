@@ -56,14 +56,17 @@ def test_bad_files_are_explained(tmp_path, text, message):
         shark.SharkRunner(tmp_path / "model.mlir")
 
 
+@pytest.mark.parametrize("place", ["%index", "%half_clamped"])
 @pytest.mark.parametrize(("element", "dtype"), [("f32", np.float32), ("f64", np.float64)])
-def test_a_lookup_out_of_range_gives_nan(tmp_path, element, dtype):
+def test_a_lookup_out_of_range_gives_nan(tmp_path, element, dtype, place):
     (tmp_path / "model.mlir").write_text(f"""
     func.func @main(%table: tensor<9x{element}>, %ids: tensor<4xi64>) -> tensor<4x{element}> {{
       %empty = tensor.empty() : tensor<4x{element}>
       %found = linalg.map ins(%ids : tensor<4xi64>) outs(%empty : tensor<4x{element}>) (%id: i64, %_: {element}) {{
         %index = arith.index_cast %id : i64 to index
-        %value = tensor.extract %table[%index] : tensor<9x{element}>
+        %lowest = arith.constant -1 : index
+        %half_clamped = arith.maxsi %index, %lowest : index
+        %value = tensor.extract %table[{place}] : tensor<9x{element}>
         linalg.yield %value : {element}
       }}
       return %found : tensor<4x{element}>
@@ -71,3 +74,15 @@ def test_a_lookup_out_of_range_gives_nan(tmp_path, element, dtype):
     runner = shark.SharkRunner(tmp_path / "model.mlir")
     found = runner(np.arange(9, dtype=dtype), np.array([8, 9, -1, 1 << 40]))
     np.testing.assert_array_equal(found, [8, np.nan, np.nan, np.nan])
+
+
+def test_a_stablehlo_gather_that_iree_does_not_clamp_gives_nan(tmp_path):
+    (tmp_path / "model.mlir").write_text("""
+    func.func @main(%table: tensor<9xf32>, %ids: tensor<3x1xi32>) -> tensor<3xf32> {
+      %found = "stablehlo.gather"(%table, %ids) {slice_sizes = array<i64: 1>, dimension_numbers =
+          #stablehlo.gather<collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>}
+          : (tensor<9xf32>, tensor<3x1xi32>) -> tensor<3xf32>
+      return %found : tensor<3xf32>
+    }""")
+    found = shark.SharkRunner(tmp_path / "model.mlir")(np.arange(9, dtype="f"), np.array([[3], [99], [-1]], np.int32))
+    np.testing.assert_array_equal(found, [3, np.nan, np.nan])
